@@ -1,0 +1,27 @@
+"""Gradients, training and training graphs for any ONNX model."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    # Importing onnx takes a while, and `onnxgrad --help` should not wait for it.
+    if name == "__all__" or not name.startswith("_"):
+        public = importlib.import_module("._public", __name__) if name not in _LAYERS else None
+        if hasattr(public, name):
+            return getattr(public, name)
+    raise AttributeError(f"module 'onnxgrad' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*importlib.import_module("._public", __name__).__all__, "__version__"]
+
+
+_LAYERS = ("errors", "graph", "objectives", "autodiff", "runtime", "training", "cli", "rulekit")

@@ -1,0 +1,1 @@
+"""The rule API, the rule table and the transformations that use them."""

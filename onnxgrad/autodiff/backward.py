@@ -1,0 +1,216 @@
+"""The reverse walk: from cotangents of outputs to cotangents of what they were made from."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import (
+    Blocker,
+    ModelError,
+    NotDifferentiableError,
+    Notice,
+    UnknownRankError,
+    UnsupportedError,
+    UsageError,
+)
+from ..graph.builder import Builder, gradient_dtype
+from ..graph.importing import expand_function
+from ..graph.types import UNKNOWN
+from ..graph.values import OWN_DOMAIN, Node, Tensor, ancestors
+from .registry import Table, current_table
+from .rules import Rule, as_tensors
+
+Flow = dict[Tensor, Tensor]  # the cotangent that has reached each value so far
+Seeds = Iterable[tuple[Tensor, Tensor | None]]
+
+
+@dataclass
+class Engine:
+    """Differentiates values of one builder."""
+
+    op: Builder
+    ties: str = "all"
+    device: str = "cpu"  # steers the choice between equivalent forms
+    table: Table = field(default_factory=current_table)
+    _blockers: dict[Blocker, bool] = field(default_factory=dict)  # True: perhaps a consequence
+    _estimated: Counter[str] = field(default_factory=Counter)
+    _responsible: list[Node] = field(default_factory=list)  # the nodes being decomposed
+
+    def __post_init__(self) -> None:
+        if self.ties not in ("all", "split"):
+            raise UsageError(f"ties must be 'all' or 'split', not {self.ties!r}")
+
+    def gradients(self, seeds: Seeds, wrt: Sequence[Tensor]) -> list[Tensor | None]:
+        """One whole pass. None stands for zeros."""
+        found = self.pull_back(seeds, wrt)
+        self.finish()
+        return found
+
+    def finish(self) -> None:
+        """Report what the pass met."""
+        self.op.settle()
+        causes = [blocker for blocker, doubtful in self._blockers.items() if not doubtful]
+        if self._blockers:
+            raise NotDifferentiableError(reversed(causes or list(self._blockers)))
+        if self._estimated:
+            listed = ", ".join(f"{count} {name}" for name, count in sorted(self._estimated.items()))
+            message = (
+                f"these gradients are straight-through estimates: rounding in quantized nodes"
+                f" ({listed}) is treated as if it changed nothing"
+            )
+            warnings.warn(message, Notice, stacklevel=4)
+            self._estimated.clear()
+
+    def pull_back(
+        self, seeds: Seeds, wrt: Sequence[Tensor], stop: Collection[Tensor] = ()
+    ) -> list[Tensor | None]:
+        """Cotangents of `wrt`, through the current scope's nodes and not beyond `stop`."""
+        flow: Flow = {}
+        self.accumulate(flow, seeds)
+        nodes = ancestors(flow, self.op.scope, set(stop))
+        active = self.active_values(nodes, wrt)
+        for node in reversed(nodes):
+            cotangents = [flow.get(y) if y not in stop else None for y in node.outputs]
+            if any(g is not None for g in cotangents) and not active.isdisjoint(node.sources):
+                with self.op.named(f"{node.name}/grad"):
+                    self.accumulate(flow, self._through(node, cotangents, active))
+        return [flow.get(x) for x in wrt]
+
+    def accumulate(self, flow: Flow, arriving: Seeds) -> None:
+        for x, g in arriving:
+            if g is not None:
+                flow[x] = self.op.plus(flow[x], g) if x in flow else g
+
+    def active_values(self, nodes: Sequence[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
+        """The values that may change when `wrt` do."""
+        active = set(wrt)
+        for node in nodes:
+            sources = node.operands[1:] if node.domain == OWN_DOMAIN else node.sources
+            varying = [x for x in sources if x in active]
+            rule = self.table.derivatives.get(node.operator)
+            if not varying or (rule and rule.kind == "zero"):
+                continue
+            # Integers vary only as quantized floats.
+            quantized = (rule and rule.estimate) or any(not x.is_float for x in varying)
+            for y in node.outputs:
+                if y.is_float or y.dtype == UNKNOWN or (quantized and y.dtype.kind != "b"):
+                    active.add(y)
+        return active
+
+    def _through(self, node: Node, cotangents: list[Tensor | None], active: set[Tensor]) -> Seeds:
+        rule = self.table.derivatives.get(node.operator)
+        if node.domain == OWN_DOMAIN:
+            return [(x, cotangents[0]) for x in node.operands[1:]]
+        if rule and rule.kind == "zero":
+            return []
+        try:
+            if rule and rule.kind == "unsupported":
+                raise UnsupportedError(rule.note)
+            if rule and rule.estimate and not self._responsible:
+                self._estimated[node.op_type] += 1
+            if rule and rule.kind == "rule":
+                return self._by_rule(rule, node, cotangents, active)
+            return self._by_decomposition(rule, node, cotangents, active)
+        except (UnsupportedError, ModelError) as error:
+            culprit = self._responsible[0] if self._responsible else node
+            blocker = Blocker(culprit.name, culprit.operator, str(error))
+            self._blockers[blocker] = isinstance(error, UnknownRankError)
+            # The walk goes on, so that one error names every blocker.
+            return [(x, self._stand_in_cotangent(x)) for x in node.sources if x in active]
+
+    def _stand_in_cotangent(self, x: Tensor) -> Tensor:
+        return self.op.distinct(x) if x.is_float else self.op.full_like(x, 0, gradient_dtype(x))
+
+    def _by_rule(
+        self, rule: Rule, node: Node, cotangents: list[Tensor | None], active: set[Tensor]
+    ) -> Seeds:
+        if rule.all_outputs:
+            leading = [self.op, cotangents, list(node.outputs)]
+        elif any(g is not None for g in cotangents[1:]):
+            raise UnsupportedError("only its first output can be differentiated")
+        else:
+            leading = [self.op, cotangents[0], node.outputs[0]]
+        results = as_tensors(rule.call(node, leading, site=Site(self, node, active)))
+        return [
+            (x, self._checked(self.op.unbroadcast(g, x) if rule.broadcasts else g, x))
+            for x, g in zip([*node.inputs, *node.captures], results, strict=False)
+            if x is not None and g is not None and x in active
+        ]
+
+    def _checked(self, g: Tensor, x: Tensor) -> Tensor:
+        fits = g.dtype == gradient_dtype(x) and g.type.sequence == x.type.sequence
+        if g.shape is not None and x.shape is not None and not x.type.sequence:
+            pairs = zip(g.shape, x.shape, strict=False)
+            clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+            fits = fits and g.rank == x.rank and not clash
+        if not fits:
+            raise UnsupportedError(f"its rule gave the cotangent {g} for the input {x}")
+        return self.op.assume(g, x)
+
+    def _by_decomposition(
+        self, rule: Rule | None, node: Node, cotangents: list[Tensor | None], active: set[Tensor]
+    ) -> Seeds:
+        op = self.op
+        with op.named(node.name):
+            parts = self.decompose(rule, node, len(node.outputs))
+        if any(g is not None and part is None for g, part in zip(cotangents, parts, strict=True)):
+            raise UnsupportedError("one of the outputs in use cannot be differentiated")
+        triples = zip(parts, node.outputs, cotangents, strict=True)
+        present = [(op.assume(p, y), y, g) for p, y, g in triples if p is not None and y.name != ""]
+        inputs = list(dict.fromkeys(node.sources))
+        wrt = [x for x in inputs if x in active]
+        self._responsible.append(node)
+        try:
+            found = self.pull_back([(part, g) for part, _, g in present], wrt, stop=inputs)
+        finally:
+            self._responsible.pop()
+        if not (rule and rule.estimate):
+            for part, y, _ in present:
+                op.replace(y, part)
+        pairs = zip(wrt, found, strict=True)
+        return [(x, self._checked(g, x)) for x, g in pairs if g is not None]
+
+    def decompose(self, rule: Rule | None, node: Node, count: int) -> list[Tensor | None]:
+        if rule is None:
+            result = expand_function(self.op, node)
+            if result is None:
+                raise UnsupportedError("there is no gradient rule for this operator")
+        else:
+            result = rule.call(node, [self.op], outputs=count, site=Site(self, node, set()))
+        return [*as_tensors(result), *[None] * count][:count]
+
+
+@dataclass(frozen=True)
+class Site:
+    """The node that a rule is applied to, and what the engine knows about it."""
+
+    _engine: Engine
+    node: Node
+    _active: set[Tensor]
+
+    @property
+    def ties(self) -> str:
+        """`all` or `split`."""
+        return self._engine.ties
+
+    @property
+    def device(self) -> str:
+        """`cpu`, or `gpu` where the graph is built for an accelerator."""
+        return self._engine.device
+
+    def needs(self, x: Tensor | None) -> bool:
+        """Whether a cotangent for this input would be used."""
+        return x in self._active
+
+    def active_values(self, nodes: Sequence[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
+        """The outputs of `nodes` that may change when `wrt` do, and `wrt` themselves."""
+        return self._engine.active_values(nodes, wrt)
+
+    def pull_back(
+        self, seeds: Seeds, wrt: Sequence[Tensor], stop: Iterable[Tensor] = ()
+    ) -> list[Tensor | None]:
+        """Differentiate values that the rule has built, going back as far as `stop`."""
+        return self._engine.pull_back(seeds, wrt, set(stop))

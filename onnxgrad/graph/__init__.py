@@ -1,0 +1,1 @@
+"""Model files, typed values and the builder. Knows no derivative."""

@@ -1,0 +1,247 @@
+"""The types of one node's outputs: ONNX's own inference, sharpened with symbolic sizes."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .folding import known_entries
+from .schemas import attribute, node_proto, schema_of
+from .types import (
+    BOOL,
+    UNKNOWN,
+    Dim,
+    Shape,
+    Symbol,
+    Type,
+    broadcast,
+    join,
+    type_from_proto,
+    type_to_proto,
+    unknown_shape,
+)
+from .values import Node, Tensor
+
+_ARITHMETIC = frozenset("Add Sub Mul Div Max Min Sum Mean Mod".split())
+_COMPARISONS = frozenset("Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor".split())
+_POINTWISE = frozenset("Abs Erf Exp Identity Log Neg Reciprocal Relu Sigmoid Sqrt Tanh".split())
+_SAME_RANK = frozenset(
+    "CenterCropPad Concat DFT MaxUnpool Pad Resize Slice Split Tile TopK AveragePool LpPool"
+    " MaxPool ConvTranspose".split()
+)
+FAILURES = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ValueError,
+    IndexError,
+    TypeError,
+    RuntimeError,
+)
+
+
+def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
+    """Raises one of FAILURES if the node is malformed."""
+    operands, op_type = node.operands, node.op_type
+    if schema_of(node) is None or node.bodies:
+        return [Type()] * count
+    if any(x.dtype == UNKNOWN and x.type.opaque is None for x in operands):
+        return [Type()] * count
+    if with_shapes and not node.domain and count == 1 and operands and not node.attributes:
+        # The commonest operators skip the round trip through protobuf.
+        first, alike = operands[0], len({x.dtype for x in operands}) == 1
+        if op_type in _POINTWISE and len(node.inputs) == 1:
+            return [first.type]
+        if alike and len(operands) == len(node.inputs) == 2:
+            if op_type in _ARITHMETIC:
+                return [Type(first.dtype, _broadcast(node))]
+            if op_type in _COMPARISONS:
+                return [Type(BOOL, _broadcast(node))]
+    types = _ask_onnx(node, count, with_shapes)
+    if node.domain or not with_shapes:
+        return types
+    if op_type in _SHARPER:
+        types[0] = types[0].with_shape(_merge(_SHARPER[op_type](node), types[0].shape))
+    elif op_type.startswith("Reduce") and types[0].shape is None:
+        types[0] = types[0].with_shape(_reduced(node))
+    elif op_type in ("SequenceEmpty", "SequenceInsert"):
+        types[0] = _sequence_type(node, types[0])
+    if op_type in _SAME_RANK and operands[0].shape is not None:
+        rank = operands[0].rank
+        types = [t.with_shape(unknown_shape(rank)) if t.shape is None else t for t in types]
+    return types
+
+
+def _ask_onnx(node: Node, count: int, with_shapes: bool) -> list[Type]:
+    schema = schema_of(node)
+    assert schema is not None
+    labels: dict[Symbol, str] = {}
+    inputs = ["" if x is None else f"x{i}" for i, x in enumerate(node.inputs)]
+    outputs = [f"y{i}" for i in range(count)]
+    types, data = {}, {}
+    for name, x in zip(inputs, node.inputs, strict=True):
+        if x is None:
+            continue
+        known = x.type if with_shapes else x.type.with_shape(None)
+        if known.sequence:  # elements differ, so a symbol says nothing of any one
+            known = known.with_fresh_symbols()
+        types[name] = type_to_proto(known, lambda dim: labels.setdefault(dim, f"s{len(labels)}"))
+        if x.const is not None and with_shapes:
+            data[name] = onnx.numpy_helper.from_array(x.const, name)
+    opsets = [onnx.helper.make_opsetid(node.domain, node.opset)]
+    found = onnx.shape_inference.infer_node_outputs(
+        schema, node_proto(node, inputs, outputs), types, data, opset_imports=opsets
+    )
+    symbols = {label: symbol for symbol, label in labels.items()}
+    return [type_from_proto(found[y], symbols) if y in found else Type() for y in outputs]
+
+
+def _merge(ours: Shape | None, theirs: Shape | None) -> Shape | None:
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return theirs if ours is None else ours
+    pairs = zip(ours, theirs, strict=True)
+    return tuple(b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs)
+
+
+def _broadcast(node: Node) -> Shape | None:
+    return broadcast([x.shape for x in node.operands])
+
+
+def _optional_input(node: Node, index: int) -> Tensor | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def _listed(x: Tensor | None) -> list[Any] | None:
+    entries = known_entries(x)
+    return None if entries is None else list(entries.flat)
+
+
+def _as_shape(x: Tensor | None) -> Shape | None:
+    entries = _listed(x)
+    return None if entries is None else tuple(Symbol.fresh() if e is None else e for e in entries)
+
+
+def _reshaped(node: Node) -> Shape | None:
+    x, target = node.operands
+    entries = _listed(target)
+    if entries is None:
+        return None
+    if not attribute(node, "allowzero"):
+        copied = x.shape or [None] * len(entries)
+        entries = [copied[i] if entry == 0 else entry for i, entry in enumerate(entries)]
+    if -1 in entries:
+        others = [entry for entry in entries if entry != -1]
+        solvable = x.shape is not None and None not in others
+        entries[entries.index(-1)] = _quotient(x.shape or (), others) if solvable else None
+    return tuple(Symbol.fresh() if entry is None else entry for entry in entries)
+
+
+def _quotient(above: Sequence[Dim], below: Sequence[Dim]) -> Dim | None:
+    symbols = Counter(dim for dim in above if isinstance(dim, Symbol))
+    symbols.subtract(dim for dim in below if isinstance(dim, Symbol))
+    top, bottom = (math.prod(d for d in dims if isinstance(d, int)) for dims in (above, below))
+    if min(symbols.values(), default=0) < 0 or not bottom or top % bottom:
+        return None
+    left = list(symbols.elements())
+    if not left:
+        return top // bottom
+    return left[0] if len(left) == 1 and top == bottom else None
+
+
+def _expanded(node: Node) -> Shape | None:
+    return broadcast([node.operands[0].shape, _as_shape(node.inputs[1])])
+
+
+def _range(node: Node) -> Shape | None:
+    start, limit, step = (_listed(x) for x in node.inputs)
+    counts_up = start == [0] and step == [1] and limit and isinstance(limit[0], Symbol)
+    return tuple(limit or ()) if counts_up else None
+
+
+def _sliced(node: Node) -> Shape | None:
+    x, axes = node.operands[0], _optional_input(node, 3)
+    if x.shape is None or axes is None or axes.const is None:
+        return None
+    cut = {int(axis) % x.rank for axis in axes.const}
+    return tuple(Symbol.fresh() if axis in cut else dim for axis, dim in enumerate(x.shape))
+
+
+def _resized(node: Node) -> Shape | None:
+    x, scales, sizes = node.operands[0], _optional_input(node, 2), _optional_input(node, 3)
+    if x.shape is None or attribute(node, "axes"):
+        return None
+    if sizes is not None:
+        return (
+            _as_shape(sizes) if attribute(node, "keep_aspect_ratio_policy") == "stretch" else None
+        )
+    if scales is None or scales.const is None:
+        return None
+    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return None
+    # The kernel multiplies in float32, where 10 x 0.7 is 7 and not 6.
+    return tuple(
+        dim if scale == 1 else int(np.float32(dim) * scale) if isinstance(dim, int) else fresh
+        for dim, scale, fresh in zip(x.shape, scales.const, unknown_shape(x.rank), strict=True)
+    )
+
+
+def _with_rank_change(node: Node, sign: int) -> Shape | None:
+    """The shape when only the number of axes is known, not which they are."""
+    x, axes = node.operands[0], _optional_input(node, 1)
+    if x.shape is None or axes is None or axes.const is not None or axes.static_shape is None:
+        return None
+    count = math.prod(axes.static_shape)
+    return unknown_shape(x.rank + sign * count) if count else None
+
+
+def _reduced(node: Node) -> Shape | None:
+    x, axes = node.operands[0], _optional_input(node, 1)
+    everything = axes is None or axes.shape == (0,)
+    if everything and attribute(node, "noop_with_empty_axes"):
+        return x.shape
+    if attribute(node, "keepdims"):
+        return None if x.shape is None else unknown_shape(x.rank)
+    return () if everything else _with_rank_change(node, -1)
+
+
+def _convolved(node: Node) -> Shape | None:
+    x, w = node.operands[:2]
+    if w.shape is None:
+        return None
+    return x.shape[0] if x.shape else Symbol.fresh(), w.shape[0], *unknown_shape(w.rank - 2)
+
+
+def _multiplied(node: Node) -> Shape | None:
+    a, b = (x.shape for x in node.operands)
+    if a is None or b is None or min(len(a), len(b)) < 2:
+        return None
+    return *(broadcast([a[:-2], b[:-2]]) or ()), a[-2], b[-1]
+
+
+def _sequence_type(node: Node, inferred: Type) -> Type:
+    if node.op_type == "SequenceEmpty":
+        return replace(inferred, vacant=True)
+    sequence, element = node.operands[:2]
+    return join(sequence.type, replace(element.type, sequence=True))
+
+
+_SHARPER: dict[str, Callable[[Node], Shape | None]] = {
+    "ConstantOfShape": lambda node: _as_shape(node.inputs[0]),
+    "Conv": _convolved,
+    "Expand": _expanded,
+    "Gemm": lambda node: None if all(x.shape for x in node.operands[:2]) else unknown_shape(2),
+    "MatMul": _multiplied,
+    "Pow": _broadcast,
+    "Range": _range,
+    "Reshape": _reshaped,
+    "Resize": _resized,
+    "Slice": _sliced,
+    "Squeeze": lambda node: _with_rank_change(node, -1),
+    "Unsqueeze": lambda node: _with_rank_change(node, 1),
+    "Where": _broadcast,
+}

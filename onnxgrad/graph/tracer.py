@@ -1,0 +1,206 @@
+"""Adding nodes to a graph: each is typed, folded, simplified and shared as it is added."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..errors import UnsupportedError
+from .folding import fold
+from .inference import FAILURES, infer
+from .schemas import RANDOM, find_schema, first_opset, input_type_names
+from .simplify import shortcut
+from .stored import Stored
+from .types import FLOAT32, FLOAT64, INT64, UNKNOWN, DType, Symbol, Type
+from .values import OWN_DOMAIN, Node, Scope, Tensor
+
+MOST_CONSTANT_ELEMENTS = 256
+STRAIGHT_THROUGH = "StraightThrough"
+_SINGULAR = frozenset({"Div", "Reciprocal", "Pow", "Log", "If", "Loop"})
+_MIXING = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose"})
+
+
+class Tracer:
+    """The core of the builder."""
+
+    def __init__(self) -> None:
+        self.scope = Scope()
+        self.revision = 0  # counts the times that finished nodes were changed
+        self._origin = ""
+        self._numbers = itertools.count()
+        self._constants: dict[object, Tensor] = {}
+        self._size_products: dict[object, Symbol] = {}
+        self._markers: list[Node] = []
+
+    def placeholder(self, of: Type, name: str | None = None) -> Tensor:
+        """An input of the current graph or body."""
+        return Tensor(self, of, self.scope, name=name)
+
+    def variable(self, stored: Stored, name: str | None = None) -> Tensor:
+        """Stored data whose value nothing may rely on, since it may be trained."""
+        return Tensor(self, Type(stored.dtype, stored.shape), name=name, stored=stored)
+
+    def constant(self, value: Any, dtype: DTypeLike | None = None) -> Tensor:
+        """A number or array as a graph value. Python's floats become float32."""
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        if dtype is None and not isinstance(value, np.ndarray | np.generic):
+            array = array.astype(INT64) if not array.size else array
+            array = array.astype(FLOAT32) if array.dtype == FLOAT64 else array
+        if array.size > MOST_CONSTANT_ELEMENTS or array.dtype == object:
+            return self.variable(Stored.of(array))
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._constants:
+            self._constants[key] = self.variable(Stored.of(array))
+            self._constants[key].const = array
+        return self._constants[key]
+
+    def vector(self, sizes: Sequence[int | Tensor] | Tensor) -> Tensor:
+        """Integers and integer tensors, joined into one int64 vector."""
+        if isinstance(sizes, Tensor):
+            return sizes
+        parts: list[Tensor] = []
+        for fixed, group in itertools.groupby(sizes, lambda size: not isinstance(size, Tensor)):
+            run = list(group)
+            parts += [self.constant(run, INT64)] if fixed else map(self._as_vector, run)
+        return self.emit("Concat", *parts, axis=0)[0] if parts else self.constant([], INT64)
+
+    def _as_vector(self, x: Any) -> Tensor:
+        wide = self.emit("Cast", x, to=INT64)[0]
+        return wide if x.shape and x.rank == 1 else self.emit("Reshape", wide, [-1])[0]
+
+    def emit(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Tensor]:
+        """Add a standard operator. Numbers and lists become constants of the fitting type."""
+        opset = first_opset(op_type)
+        if opset is None:
+            raise UnsupportedError(f"{op_type} is not a standard ONNX operator")
+        given = {name: value for name, value in attributes.items() if value is not None}
+        node = Node(op_type, self._operands(op_type, opset, inputs), given, opset=opset)
+        try:
+            return self.add(node, infer(node, outputs))
+        except FAILURES as error:
+            types = ", ".join(f"{x.dtype}{list(x.shape or ())}" for x in node.operands)
+            raise UnsupportedError(f"{op_type} does not accept {types}: {error}") from error
+
+    def _operands(
+        self, op_type: str, opset: int, inputs: Sequence[Any]
+    ) -> tuple[Tensor | None, ...]:
+        while inputs and inputs[-1] is None:
+            inputs = inputs[:-1]
+        if all(x is None or isinstance(x, Tensor) for x in inputs):
+            return tuple(inputs)
+        schema = find_schema(op_type, opset)
+        assert schema is not None
+        names = input_type_names(schema)
+        slots = [(names[min(i, len(names) - 1)], x) for i, x in enumerate(inputs)]
+        bound: dict[str, DType] = {"tensor(int64)": INT64, "tensor(float)": FLOAT32}
+        bound |= {name: x.dtype for name, x in slots if isinstance(x, Tensor)}
+        return tuple(self._operand(x, bound.get(name)) for name, x in slots)
+
+    def _operand(self, value: Any, dtype: DType | None) -> Tensor | None:
+        if value is None or isinstance(value, Tensor):
+            return value
+        if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+            return self.vector(value)
+        return self.constant(value, None if dtype == UNKNOWN else dtype)
+
+    def add(self, node: Node, types: Sequence[Type], verbatim: bool = False) -> list[Tensor]:
+        """Add a finished node. A `verbatim` one is kept even if an equal value exists."""
+        unbounded = _may_be_infinite(node)
+        node.outputs = tuple(
+            Tensor(self, of, self.scope, node, unbounded=unbounded) for of in types
+        )
+        value = fold(node, self._size_products)
+        if value is not None and value.dtype != object:
+            return [self.constant(value)]
+        node.outputs[0].entries = value
+        if not verbatim and (equal := shortcut(node)) is not None:
+            return [equal]
+        if not node.domain and node.op_type not in RANDOM and not node.bodies:
+            key = node.op_type, node.inputs, _hashable(node.attributes), len(types)
+            earlier = self.scope.emitted.setdefault(key, node)
+            if earlier is not node and not verbatim:
+                return list(earlier.outputs)
+        self._enter(node)
+        return list(node.outputs)
+
+    def existing(self, op_type: str, *inputs: Tensor) -> Tensor | None:
+        """The output of such a node without attributes, if the current scope has one."""
+        node = self.scope.emitted.get((op_type, inputs, (), 1))
+        return node.outputs[0] if node else None
+
+    def _enter(self, node: Node) -> None:
+        node.number = next(self._numbers)
+        node.name = node.name or f"{self._origin}{node.op_type}"
+
+    @contextlib.contextmanager
+    def named(self, origin: str) -> Iterator[None]:
+        """Name new nodes after where they come from, so that a viewer shows it."""
+        outer, self._origin = self._origin, f"{origin}/"
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    def distinct(self, x: Tensor, like: Type | None = None) -> Tensor:
+        """A copy that is never merged with or folded into anything: it has its own gradient."""
+        node = Node("Identity", (x,), {})
+        node.outputs = (Tensor(self, like or x.type, self.scope, node, unbounded=x.unbounded),)
+        self._enter(node)
+        return node.outputs[0]
+
+    def straight_through(self, value: Tensor, stand_in: Tensor | None) -> Tensor:
+        """Has the first value, and the derivative of the second."""
+        result = self.distinct(value, value.type if stand_in is None else stand_in.type)
+        node = result.node
+        assert node is not None
+        node.domain, node.op_type, node.inputs = OWN_DOMAIN, STRAIGHT_THROUGH, (value, stand_in)
+        self._markers.append(node)
+        return result
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return self.straight_through(x, None) if x.is_float and x.const is None else x
+
+    def settle(self) -> None:
+        """Turn the markers into plain copies, which is all that a file can say of them."""
+        for node in self._markers:
+            node.domain, node.op_type, node.inputs = "", "Identity", node.inputs[:1]
+        self._markers.clear()
+        self.revision += 1
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """From now on compute `old` as a copy of `new`, which must not depend on it."""
+        if old is not new:
+            old.node = Node("Identity", (new,), {}, outputs=(old,))
+            self._enter(old.node)
+
+    def assume(self, x: Tensor, like: Tensor) -> Tensor:
+        """Record that `x` is known to have the shape of `like`."""
+        if x.scope is self.scope and x.node and like.shape is not None and not x.type.sequence:
+            pairs = zip(x.shape or like.shape, like.shape, strict=True)
+            shape = tuple(own if isinstance(own, int) else theirs for own, theirs in pairs)
+            x.type = replace(x.type, shape=shape)
+        return x
+
+
+def _may_be_infinite(node: Node) -> bool:
+    if node.op_type in _SINGULAR:
+        return node.op_type != "Div" or node.operands[1].const is None or node.operands[0].unbounded
+    # A product spreads one infinity over a whole row, where no mask would save it.
+    return node.op_type not in _MIXING and any(x.unbounded and x.is_float for x in node.operands)
+
+
+def _hashable(value: Any) -> object:
+    if isinstance(value, dict):
+        return tuple(sorted((name, _hashable(item)) for name, item in value.items()))
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value if isinstance(value, int | float | str | np.dtype | np.generic) else id(value)

@@ -1,0 +1,252 @@
+"""The graph in memory: tensors that point at the nodes that make them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ..errors import UnknownRankError
+from .stored import Stored
+from .types import FLOATS, Array, DType, Shape, Type
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+BASE_OPSET = 21  # the newest at which MaxPool, Dropout and Elu have CUDA kernels
+OWN_DOMAIN = "onnxgrad"  # markers that never reach a file
+
+Operand: TypeAlias = "Tensor | float | Array"
+
+
+@dataclass(eq=False)
+class Scope:
+    """The main graph, a branch or a loop body while it is being built."""
+
+    parent: Scope | None = None
+    iteration: Tensor | None = None
+    emitted: dict[object, Node] = field(default_factory=dict)
+
+    def iterations(self) -> list[Tensor]:
+        """The trip counters of the loops around this scope, outermost first."""
+        outer = self.parent.iterations() if self.parent else []
+        return outer if self.iteration is None else [*outer, self.iteration]
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """A value in a graph under construction. Arithmetic on it adds nodes."""
+
+    tracer: Tracer
+    type: Type
+    scope: Scope | None = None  # stored data belongs to no scope
+    node: Node | None = None
+    name: str | None = None
+    stored: Stored | None = None
+    const: Array | None = None  # the value, if it is small and can never change
+    entries: Array | None = None  # a partly known integer value: ints, symbols and None
+    unbounded: bool = False  # downstream of a division or the like, so perhaps infinite
+
+    __array_ufunc__ = None  # makes `array * tensor` come here
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        if self.type.shape is None:
+            raise UnknownRankError(f"the rank of '{self.name or 'an input'}' is not known")
+        return len(self.type.shape)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        """The shape, if every size is known."""
+        fixed = tuple(dim for dim in self.shape or () if isinstance(dim, int))
+        return fixed if self.shape is not None and len(fixed) == len(self.shape) else None
+
+    @property
+    def is_float(self) -> bool:
+        return self.type.dtype in FLOATS
+
+    def made_by(self, *op_types: str) -> Node | None:
+        """The node that makes this value, if it is one of these standard operators."""
+        node = self.node
+        return node if node and not node.domain and node.op_type in op_types else None
+
+    def _apply(self, op_type: str, *operands: Operand) -> Tensor:
+        return self.tracer.emit(op_type, *operands)[0]
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self._apply("Add", self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return self._apply("Add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self._apply("Sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return self._apply("Sub", other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self._apply("Mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return self._apply("Mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self._apply("Div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return self._apply("Div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        """Integer division of sizes. It truncates, so neither side may be negative."""
+        return self._apply("Div", self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return self._apply("Div", other, self)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return self._apply("Mod", self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return self._apply("Mod", other, self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return self._apply("MatMul", self, other)
+
+    def __neg__(self) -> Tensor:
+        return self._apply("Neg", self)
+
+    def __lt__(self, other: Tensor | float) -> Tensor:
+        return self._apply("Less", self, other)
+
+    def __le__(self, other: Tensor | float) -> Tensor:
+        return self._apply("LessOrEqual", self, other)
+
+    def __gt__(self, other: Tensor | float) -> Tensor:
+        return self._apply("Greater", self, other)
+
+    def __ge__(self, other: Tensor | float) -> Tensor:
+        return self._apply("GreaterOrEqual", self, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self._apply("And", self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self._apply("Or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return self._apply("Not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph value has no truth value yet: use `is None`, Where or cond")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name or ''!r}, {self.dtype}, {self.shape})"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One operator. Attributes are plain Python values, arrays or bodies."""
+
+    op_type: str
+    inputs: tuple[Tensor | None, ...]
+    attributes: dict[str, Any]
+    domain: str = ""
+    opset: int = BASE_OPSET  # the oldest opset of its domain that can express it
+    name: str = ""
+    number: int = 0  # order of creation
+    outputs: tuple[Tensor, ...] = ()
+
+    @property
+    def operator(self) -> str:
+        return f"{self.domain}.{self.op_type}" if self.domain else self.op_type
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """The inputs that are present."""
+        return [x for x in self.inputs if x is not None]
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    @property
+    def captures(self) -> list[Tensor]:
+        """The outer values that its bodies read."""
+        return list(dict.fromkeys(x for body in self.bodies for x in body.captures))
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return self.operands + self.captures
+
+
+@dataclass(eq=False)
+class Body:
+    """A finished branch or loop body."""
+
+    scope: Scope
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    _captures: tuple[int, list[Tensor]] | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs, self.scope)
+
+    @property
+    def captures(self) -> list[Tensor]:
+        revision = self.outputs[0].tracer.revision
+        if self._captures is None or self._captures[0] != revision:
+            read = [x for node in self.nodes for x in node.sources] + self.outputs
+            outer = dict.fromkeys(x for x in read if x.scope is not self.scope)
+            self._captures = revision, list(outer)
+        return self._captures[1]
+
+
+def ancestors(outputs: Iterable[Tensor], scope: Scope, stop: Collection[Tensor] = ()) -> list[Node]:
+    """The nodes of `scope` that `outputs` need, each after its sources, oldest first.
+
+    Creation order puts every weight gradient right after the cotangent that it reads, so a
+    runtime that follows it frees activations early.
+    """
+
+    def makers(tensors: Iterable[Tensor]) -> list[Node]:
+        return [x.node for x in tensors if x.node and x.scope is scope and x not in stop]
+
+    needs: dict[Node, list[Node]] = {}
+    pending = makers(outputs)
+    while pending:
+        node = pending.pop()
+        if node not in needs:
+            needs[node] = makers(node.sources)
+            pending += needs[node]
+
+    # A replaced value is made by a younger node than its readers, so age alone is not enough.
+    ordered: dict[Node, None] = {}
+    for oldest in sorted(needs, key=lambda node: node.number):
+        path = [(oldest, iter(needs[oldest]))]
+        while path:
+            node, remaining = path[-1]
+            waiting = next((source for source in remaining if source not in ordered), None)
+            if waiting is None:
+                ordered[node] = None
+                path.pop()
+            else:
+                path.append((waiting, iter(needs[waiting])))
+    return list(ordered)
+
+
+def with_nested(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, each followed by those inside its bodies."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from with_nested(body.nodes)

@@ -1,0 +1,1 @@
+"""Losses, as functions over the builder."""

@@ -1,0 +1,4 @@
+from typing import Any
+
+LossLike = Any
+Objective = Any

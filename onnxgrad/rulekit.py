@@ -1,0 +1,30 @@
+"""Everything needed to write gradient rules. The standard rules use nothing else."""
+
+from .autodiff.backward import Site
+from .autodiff.registry import register_rules
+from .autodiff.rules import Cotangents, Outputs, RuleSet
+from .errors import UnsupportedError
+from .graph.builder import Builder, Size
+from .graph.control import Trip, runs_to_its_limit
+from .graph.schemas import attribute, is_random
+from .graph.types import Symbol
+from .graph.values import Body, Node, Tensor
+
+__all__ = [
+    "Body",
+    "Builder",
+    "Cotangents",
+    "Node",
+    "Outputs",
+    "RuleSet",
+    "Site",
+    "Size",
+    "Symbol",
+    "Tensor",
+    "Trip",
+    "UnsupportedError",
+    "attribute",
+    "is_random",
+    "register_rules",
+    "runs_to_its_limit",
+]

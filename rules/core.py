@@ -1,0 +1,50 @@
+"""The four reference rules: ReduceMax, Div, Elu and OnesLike. See docs/core-rules.md."""
+
+from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Site, Tensor
+
+from .reductions import restore_axes
+
+rules = RuleSet()
+
+
+@rules.vjp("ReduceMax", "ReduceMin", note="`ties` chooses how tied elements share")
+def reduce_max(
+    op: Builder,
+    g: Tensor,
+    y: Tensor,
+    x: Tensor,
+    axes: Tensor | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int,
+    site: Site,
+) -> Cotangents:
+    g, y = (restore_axes(op, reduced, axes, keepdims) for reduced in (g, y))
+    chosen = op.Equal(x, y)
+    if site.ties == "split":
+        tied = op.ReduceSum(
+            op.cast(chosen, g.dtype), axes, noop_with_empty_axes=noop_with_empty_axes
+        )
+        g = op.Div(g, op.Max(tied, 1))
+    return op.keep(chosen, g)
+
+
+@rules.vjp("Div", broadcasts=True)
+def div(op: Builder, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Cotangents:
+    # a / b² is formed as (a / b) / b, since b² leaves the float range long before the result.
+    da = g / b
+    return da, -op.unbroadcast(da * y, b)
+
+
+@rules.vjp("Elu")
+def elu(op: Builder, g: Tensor, y: Tensor, x: Tensor, *, alpha: float) -> Cotangents:
+    if alpha == 1:
+        return g * (op.Clip(y, None, 0) + 1)  # both branches in one, with no slow Where
+    # The sign of y misleads when alpha <= 0, and when a tiny negative x rounds to y = 0.
+    return g * op.Where(x >= 0, 1, y + alpha)
+
+
+@rules.rewrite("OnesLike", note="not in ONNX; read as ConstantOfShape, with a zero derivative")
+def ones_like(op: Builder, x: Tensor) -> Tensor:
+    # Shape has a zero derivative, so the engine gives x zeros, as for what exporters write.
+    return op.full_like(x, 1)

@@ -1,0 +1,33 @@
+"""Operators with a zero derivative, and those that are refused."""
+
+from onnxgrad.rulekit import RuleSet
+
+rules = RuleSet()
+
+rules.zero(*"Ceil Floor Round Sign Hardmax".split(), note="a step function")
+rules.zero(
+    *"Constant ConstantOfShape EyeLike Shape Size SequenceEmpty SequenceLength".split(),
+    *"OptionalHasElement BlackmanWindow HammingWindow HannWindow MelWeightMatrix".split(),
+    note="depends on no float value, or only on settings",
+)
+rules.zero(
+    *"And Or Xor Not Equal Greater GreaterOrEqual Less LessOrEqual IsInf IsNaN".split(),
+    *"ArgMax ArgMin NonZero NonMaxSuppression RegexFullMatch".split(),
+    note="gives booleans or indices",
+)
+rules.zero(
+    *"BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor ImageDecoder Pack Unpack".split(),
+    *"DequantizePacked StringConcat StringNormalizer StringSplit TfIdfVectorizer".split(),
+    note="takes only integers or text",
+)
+rules.zero(
+    *"RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split(),
+    note="noise that does not depend on its input's values",
+)
+rules.zero("Bernoulli", "Multinomial", note="a discrete draw")
+
+rules.unsupported("BitCast", reason="reinterpreting bits has no derivative")
+rules.unsupported(
+    *(f"ai.onnx.preview.training.{name}" for name in ("Adagrad", "Adam", "Momentum")),
+    reason="onnxruntime cannot run this optimizer operator; use onnxgrad's optimizers",
+)
