@@ -1,45 +1,10 @@
-"""The standard gradient rules. They load as any other rule pack does."""
+"""The standard gradient rules, one family to a module. They load as any other rule pack does."""
+
+import importlib
+import pkgutil
 
 from onnxgrad.rulekit import RuleSet
 
-from . import (
-    activations,
-    arithmetic,
-    branches,
-    convolution,
-    core,
-    dropout,
-    flat,
-    fusions,
-    indexing,
-    loops,
-    movement,
-    normalization,
-    pooling,
-    products,
-    recurrent,
-    reductions,
-    sequences,
-)
+_MODULES = [importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)]
 
-_FAMILIES = (
-    core,
-    activations,
-    arithmetic,
-    branches,
-    convolution,
-    dropout,
-    flat,
-    fusions,
-    indexing,
-    loops,
-    movement,
-    normalization,
-    pooling,
-    products,
-    recurrent,
-    reductions,
-    sequences,
-)
-
-RULES = RuleSet().include(*(family.rules for family in _FAMILIES))
+RULES = RuleSet().include(*(module.rules for module in _MODULES if hasattr(module, "rules")))
