@@ -1,0 +1,116 @@
+"""Attention, written so that a query with no key to attend to has zero gradients, not NaN."""
+
+import functools
+import operator
+
+import numpy as np
+
+from onnxgrad.rulekit import Builder, Outputs, RuleSet, Size, Tensor
+
+rules = RuleSet()
+rules.unsupported(
+    "ai.onnx.preview.FlexAttention",
+    reason="onnxruntime has no kernel for it: inline its function body first",
+)
+
+_DOUBLE = 11  # as `softmax_precision` names it
+
+
+def _split_heads(op: Builder, x: Tensor, heads: int) -> Tensor:
+    batch, length, hidden = op.dims(x)
+    return op.move_axis(op.reshape(x, [batch, length, heads, hidden // heads]), 2, 1)
+
+
+def _bias(
+    op: Builder, mask: Tensor | None, allowed: list[Tensor], keys: Size, like: Tensor
+) -> Tensor | None:
+    """What is added to the scores: the mask, and minus infinity where a key is not allowed."""
+    bias = None
+    if mask is not None:
+        # A mask may stop short of the keys, and then excludes the rest.
+        given = op.dim(mask, -1)
+        padded = op.pad(op.cast(mask, like.dtype), mask.rank - 1, 0, keys - given)
+        if mask.dtype == np.bool_:
+            allowed = [*allowed, padded > 0]
+        else:
+            bias = padded
+            if not (isinstance(given, int) and isinstance(keys, int) and given == keys):
+                allowed = [*allowed, op.arange(keys) < given]
+    if not allowed:
+        return bias
+    bias = op.constant(0, like.dtype) if bias is None else bias
+    return op.Where(functools.reduce(operator.and_, allowed), bias, -np.inf)
+
+
+@rules.decomposition("Attention", note="a fully masked row has zero output and zero gradients")
+def attention(
+    op: Builder,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    key_counts: Tensor | None = None,
+    *,
+    is_causal: int,
+    kv_num_heads: int,
+    q_num_heads: int,
+    qk_matmul_output_mode: int,
+    scale: float | None,
+    softcap: float,
+    softmax_precision: int | None,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> Outputs:
+    packed = q.rank == 3
+    if packed:
+        q = _split_heads(op, q, q_num_heads)
+        k, v = _split_heads(op, k, kv_num_heads), _split_heads(op, v, kv_num_heads)
+    if past_key is not None and past_value is not None:
+        k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
+    batch, heads, queries, depth = op.dims(q)
+    _, shared_heads, keys, value_depth = op.dims(v)
+
+    def times(a: Tensor, b: Tensor) -> Tensor:
+        """Heads that share keys and values are stacked, which saves repeating those."""
+        stacked = [batch, shared_heads, heads // shared_heads * queries, op.dim(a, 3)]
+        return op.reshape(op.reshape(a, stacked) @ b, [batch, heads, queries, op.dim(b, 3)])
+
+    wide = op.widened(q)
+    scaled = wide / op.Sqrt(op.scalar(depth, wide.dtype)) if scale is None else wide * scale
+    scores = times(scaled, op.move_axis(op.widened(k), 2, 3))
+    capped = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
+
+    key, query = op.arange(keys), op.Unsqueeze(op.arange(queries), [1])
+    allowed = []
+    if past_key is not None:
+        query = query + op.dim(past_key, 2)
+    if key_counts is not None:
+        valid = op.Unsqueeze(key_counts, [1, 2, 3])
+        query = query + (valid - queries) if past_key is None else query
+        allowed.append(key < valid)
+    if is_causal:
+        allowed.append(key <= query)
+    if left_window_size >= 0:
+        allowed.append(key >= query - left_window_size)
+    if right_window_size >= 0:
+        allowed.append(key <= query + right_window_size)
+    bias = _bias(op, mask, allowed, keys, scores)
+
+    def softmax(logits: Tensor) -> Tensor:
+        precise = op.cast(logits, np.float64) if softmax_precision == _DOUBLE else logits
+        return op.cast(op.Softmax(precise, axis=-1), logits.dtype)
+
+    biased = capped if bias is None else capped + bias
+    if bias is None or (mask is None and key_counts is None and left_window_size < 0):
+        weights = softmax(biased)
+    else:
+        attends = op.ReduceMax(bias, [bias.rank - 1]) > -np.inf
+        weights = softmax(capped + op.Where(attends, bias, 0)) * op.cast(attends, capped.dtype)
+
+    y = times(weights, op.cast(v, weights.dtype))
+    if packed:
+        y = op.reshape(op.move_axis(y, 1, 2), [batch, queries, heads * value_depth])
+    shown = [scores, capped, biased, weights][qk_matmul_output_mode]
+    return op.cast(y, q.dtype), k, v, op.cast(shown, q.dtype)
