@@ -5,13 +5,9 @@ import operator
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Outputs, RuleSet, Size, Tensor
+from onnxgrad.rulekit import Body, Builder, Outputs, RuleSet, Site, Size, Tensor
 
 rules = RuleSet()
-rules.unsupported(
-    "ai.onnx.preview.FlexAttention",
-    reason="onnxruntime has no kernel for it: inline its function body first",
-)
 
 _DOUBLE = 11  # as `softmax_precision` names it
 
@@ -19,6 +15,19 @@ _DOUBLE = 11  # as `softmax_precision` names it
 def _split_heads(op: Builder, x: Tensor, heads: int) -> Tensor:
     batch, length, hidden = op.dims(x)
     return op.move_axis(op.reshape(x, [batch, length, heads, hidden // heads]), 2, 1)
+
+
+def _per_head(op: Builder, a: Tensor, shared: Tensor) -> Tensor:
+    """Matrix products. Heads that share keys or values are stacked, which saves repeating those."""
+    batch, heads, rows, columns = op.dims(a)
+    groups = op.dim(shared, 1)
+    stacked = op.reshape(a, [batch, groups, heads // groups * rows, columns])
+    return op.reshape(stacked @ shared, [batch, heads, rows, op.dim(shared, 3)])
+
+
+def _scores(op: Builder, q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    scaled = q / op.Sqrt(op.scalar(op.dim(q, 3), q.dtype)) if scale is None else q * scale
+    return _per_head(op, scaled, op.move_axis(k, 2, 3))
 
 
 def _bias(
@@ -62,6 +71,7 @@ def attention(
     softmax_precision: int | None,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    site: Site,
 ) -> Outputs:
     packed = q.rank == 3
     if packed:
@@ -69,17 +79,10 @@ def attention(
         k, v = _split_heads(op, k, kv_num_heads), _split_heads(op, v, kv_num_heads)
     if past_key is not None and past_value is not None:
         k, v = op.Concat(past_key, k, axis=2), op.Concat(past_value, v, axis=2)
-    batch, heads, queries, depth = op.dims(q)
-    _, shared_heads, keys, value_depth = op.dims(v)
+    batch, heads, queries, _ = op.dims(q)
+    keys, value_depth = op.dims(v)[2:]
 
-    def times(a: Tensor, b: Tensor) -> Tensor:
-        """Heads that share keys and values are stacked, which saves repeating those."""
-        stacked = [batch, shared_heads, heads // shared_heads * queries, op.dim(a, 3)]
-        return op.reshape(op.reshape(a, stacked) @ b, [batch, heads, queries, op.dim(b, 3)])
-
-    wide = op.widened(q)
-    scaled = wide / op.Sqrt(op.scalar(depth, wide.dtype)) if scale is None else wide * scale
-    scores = times(scaled, op.move_axis(op.widened(k), 2, 3))
+    scores = _scores(op, op.widened(q), op.widened(k), scale)
     capped = op.Tanh(scores / softcap) * softcap if softcap > 0 else scores
 
     key, query = op.arange(keys), op.Unsqueeze(op.arange(queries), [1])
@@ -106,11 +109,40 @@ def attention(
     if bias is None or (mask is None and key_counts is None and left_window_size < 0):
         weights = softmax(biased)
     else:
-        attends = op.ReduceMax(bias, [bias.rank - 1]) > -np.inf
+        # onnxruntime's kernel, which ends at opset 24, reads the lowest number as minus infinity.
+        lowest = np.finfo(np.float16 if q.dtype == np.float16 else bias.dtype).min
+        excluded = float(lowest) if site.node.opset < 25 else -np.inf
+        attends = op.ReduceMax(bias, [bias.rank - 1]) > excluded
         weights = softmax(capped + op.Where(attends, bias, 0)) * op.cast(attends, capped.dtype)
 
-    y = times(weights, op.cast(v, weights.dtype))
+    y = _per_head(op, weights, op.cast(v, weights.dtype))
     if packed:
         y = op.reshape(op.move_axis(y, 1, 2), [batch, queries, heads * value_depth])
+    if bias is not None:
+        biased = op.Where(bias > -np.inf, biased, -np.inf)  # no gradient where it is masked
     shown = [scores, capped, biased, weights][qk_matmul_output_mode]
     return op.cast(y, q.dtype), k, v, op.cast(shown, q.dtype)
+
+
+@rules.decomposition("ai.onnx.preview.FlexAttention")
+def flex_attention(
+    op: Builder,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None,
+    softmax_precision: int | None,
+    score_mod: Body | None,
+    prob_mod: Body | None,
+) -> Tensor:
+    def modified(x: Tensor, body: Body | None) -> Tensor:
+        if body is None:
+            return x
+        given = {body.inputs[0]: op.cast(x, body.inputs[0].dtype)}
+        return op.cast(op.assume(op.replay(body.nodes, body.outputs, given)[0], x), x.dtype)
+
+    scores = _scores(op, op.widened(q), op.widened(k), scale)
+    scores = op.cast(scores, np.float64) if softmax_precision == _DOUBLE else scores
+    weights = modified(op.Softmax(modified(scores, score_mod), axis=-1), prob_mod)
+    return op.cast(_per_head(op, weights, op.cast(v, weights.dtype)), q.dtype)

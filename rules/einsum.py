@@ -55,6 +55,23 @@ def _contract(op: Builder, terms: Sequence[Term], output: str) -> Tensor:
     return op.Einsum(*(x for _, x in terms), equation=equation)
 
 
+@rules.rewrite("Einsum")
+def with_explicit_broadcasts(op: Builder, *operands: Tensor, equation: str) -> Tensor | None:
+    """Shape inference gives a letter the first size that it meets, even a 1 that is broadcast."""
+    if any(x.shape is None for x in operands):
+        return None
+    spelled, output = _spelled_out(equation, operands)
+    terms = list(zip(spelled, operands, strict=True))
+    sizes, unmet, expanded = _full_sizes(op, terms), set(output), []
+    for letters, x in terms:
+        target = [sizes[letter] if letter in unmet else 1 for letter in letters]
+        expanded.append(op.Expand(x, op.vector(target)) if unmet & set(letters) else x)
+        unmet -= set(letters)
+    if all(new is old for new, old in zip(expanded, operands, strict=True)):
+        return None
+    return _contract(op, list(zip(spelled, expanded, strict=True)), output)
+
+
 @rules.vjp("Einsum", broadcasts=True)
 def einsum(
     op: Builder, g: Tensor, y: Tensor, *operands: Tensor, equation: str, site: Site

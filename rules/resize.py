@@ -192,6 +192,10 @@ def resize(
 ) -> Cotangents:
     if style["mode"] not in ("nearest", *_RADIUS):
         raise UnsupportedError(f"its mode {style['mode']!r} is not supported")
+    if keep_aspect_ratio_policy != "stretch" and min(axes or [0]) < 0:
+        raise UnsupportedError(
+            "runtimes disagree on keep_aspect_ratio_policy with negative axes: give positive ones"
+        )
     axes = [axis % x.rank for axis in axes or range(x.rank)]
     sizes = None if sizes is None or sizes.shape == (0,) else sizes
     scales = scales if sizes is None else None

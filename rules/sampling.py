@@ -33,8 +33,10 @@ def grid_sample(
             position = (coordinate + 1) * 0.5 * (length - 1)
         else:
             position = ((coordinate + 1) * length - 1) * 0.5
-        if (mode, padding_mode) == ("linear", "border"):
-            position = op.Relu(position)  # PyTorch's slope on the border itself is zero
+        if mode == "linear" and padding_mode != "zeros":
+            # The outermost pixels are kinks, which an identity grid hits. PyTorch's slope is zero.
+            outermost = op.Equal(position, 0) | op.Equal(position, length - 1)
+            position = op.Where(outermost, op.Floor(position), position)
         taps = taps_at(op, position, mode)
         if padding_mode == "reflection":
             return reflected(op, taps, size, bool(align_corners))
@@ -129,20 +131,18 @@ def col2im(
     return op.reshape_like(op.Transpose(patches, perm=order), x)
 
 
-@rules.decomposition("AffineGrid")
-def affine_grid(op: Builder, theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
-    known = op.dim(size, 0)
-    rank = known - 2 if isinstance(known, int) else op.dim(theta, 1)
-    if not isinstance(rank, int):
-        raise UnsupportedError("it is not known whether its grid has two axes or three")
-    matrices = op.widened(theta)
-    sizes = [op.Gather(size, [2 + axis]) for axis in range(rank)]
-    columns = [op.full([*sizes, 1], 1, matrices.dtype)]
-    for axis, count in enumerate(sizes):
-        steps, length = op.cast(op.arange(count), matrices.dtype), op.cast(count, matrices.dtype)
-        line = 2 * steps / op.Max(length - 1, 1) if align_corners else (2 * steps + 1) / length
-        along = op.Unsqueeze(line - 1, list(range(1, rank + 1 - axis)))
-        columns.insert(0, op.expand_like(along, columns[-1]))
-    points = op.Flatten(op.Concat(*columns, axis=-1), axis=-1)
-    grid = op.reshape(points @ op.move_axis(matrices, 1, 2), [op.dim(theta, 0), *sizes, rank])
-    return op.cast(grid, theta.dtype)
+@rules.vjp("AffineGrid")
+def affine_grid(
+    op: Builder, g: Tensor, y: Tensor, theta: Tensor, size: Tensor, *, align_corners: int
+) -> Cotangents:
+    batch, rank, columns = op.dims(theta)
+    sizes = op.slice(size, 0, 2)
+    count = op.ReduceProd(sizes)
+    # Runtimes differ on where a lone pixel lies, so the operator itself lists the points.
+    diagonal = op.Equal(op.reshape(op.arange(rank), [1, rank, 1]), op.arange(columns))
+    wide = op.widened(g)
+    identity = op.cast(diagonal, wide.dtype)
+    points = op.AffineGrid(identity, op.vector([1, 1, sizes]), align_corners=align_corners)
+    homogeneous = op.Pad(op.reshape(points, [count, rank]), [0, 0, 0, 1], 1)
+    dtheta = op.move_axis(op.reshape(wide, [batch, count, rank]), 1, 2) @ homogeneous
+    return op.cast(dtheta, g.dtype)

@@ -1,6 +1,6 @@
 """Fourier transforms. The transpose of one is the opposite transform, times or over its length."""
 
-from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Size, Tensor
+from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Size, Tensor, UnsupportedError
 
 from .indexing import scatter_along
 
@@ -36,15 +36,28 @@ def dft(
     lines = op.reshape(op.widened(g), [before, made, after // parts, op.dim(g, -1)])
     if inverse:
         back = op.DFT(lines, None, op.scalar(1)) / op.scalar(made, lines.dtype)
-        if onesided:
-            # A bin also stands for its mirror image, unless it is its own.
-            bins = op.Unsqueeze(op.arange(made), [1, 2])
-            uses = [2 * bins <= op.scalar(made), (bins > 0) & (2 * bins < op.scalar(made))]
-            back = back * (op.cast(uses[0], back.dtype) + op.cast(uses[1], back.dtype))
     else:
         length = given if dft_length is None else op.vector([dft_length])
         back = _transposed_dft(op, lines, 1, length if onesided else made)
-    return op.cast(op.reshape_like(_fit(op, op.slice(back, 3, 0, parts), 1, given), x), g.dtype)
+    back = op.slice(back, 3, 0, parts)
+    back = _first_half(op, back, given) if inverse and onesided else _fit(op, back, 1, given)
+    return op.cast(op.reshape_like(back, x), g.dtype)
+
+
+def _first_half(op: Builder, spectrum: Tensor, given: Size) -> Tensor:
+    """Cotangents of a one-sided spectrum, whose bins also stand for their mirror images."""
+    length = op.dim(spectrum, 1)
+    count = length // 2 + 1
+    # onnxruntime mirrors any other number of bins wrongly. Where that is not known yet, nothing
+    # is fitted, so the run fails on the result's size.
+    if isinstance(count, int) and isinstance(given, int) and count != given:
+        raise UnsupportedError(
+            f"runtimes disagree on a real signal of {length} from {given} bins:"
+            f" cut or pad the spectrum to {count}"
+        )
+    bins = op.Unsqueeze(op.arange(count), [1, 2])
+    mirrored = (bins > 0) & (2 * bins < op.scalar(length))
+    return op.slice(spectrum, 1, 0, count) * (1 + op.cast(mirrored, spectrum.dtype))
 
 
 @rules.vjp("STFT")
@@ -64,11 +77,12 @@ def stft(
     batch, total, parts = op.dims(samples)
     length = total if frame_length is None else op.vector([frame_length])
     length = length if window is None else op.dim(window, 0)
-    frames = op.dim(g, 1)
+    frames = (total - length) // op.vector([frame_step]) + 1
+    spectra = op.reshape(op.widened(g), [batch, frames, length // 2 + 1 if onesided else length, 2])
     starts = op.Unsqueeze(op.arange(frames) * op.vector([frame_step]), [1])
     positions = starts + op.arange(length)
 
-    dframes = op.slice(_transposed_dft(op, op.widened(g), 2, length), 3, 0, parts)
+    dframes = op.slice(_transposed_dft(op, spectra, 2, length), 3, 0, parts)
     dwindow = None
     if window is not None:
         dwindow = op.cast(
