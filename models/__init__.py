@@ -1,0 +1,1 @@
+"""The demo's model and data, installed as `onnxgrad_models`."""

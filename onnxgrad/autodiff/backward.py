@@ -34,6 +34,7 @@ class Engine:
     op: Builder
     ties: str = "all"
     device: str = "cpu"  # steers the choice between equivalent forms
+    quiet: bool = False  # whether the user has been told of estimates already
     table: Table = field(default_factory=current_table)
     _blockers: dict[Blocker, bool] = field(default_factory=dict)  # True: perhaps a consequence
     _estimated: Counter[str] = field(default_factory=Counter)
@@ -55,7 +56,7 @@ class Engine:
         causes = [blocker for blocker, doubtful in self._blockers.items() if not doubtful]
         if self._blockers:
             raise NotDifferentiableError(reversed(causes or list(self._blockers)))
-        if self._estimated:
+        if self._estimated and not self.quiet:
             listed = ", ".join(f"{count} {name}" for name, count in sorted(self._estimated.items()))
             message = (
                 f"these gradients are straight-through estimates: rounding in quantized nodes"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import onnx
@@ -10,9 +11,9 @@ from ..errors import UsageError
 from ..graph.exporting import export
 from ..graph.loading import ModelLike, load
 from ..graph.model import Model
-from ..graph.names import Patterns
+from ..graph.names import Patterns, quoted
 from ..graph.values import Tensor
-from ..objectives.objective import LossLike, Objective
+from ..objectives.objective import Attacher, LossLike, as_losses, total_of
 from .tracing import Traced, trace
 
 
@@ -43,7 +44,7 @@ def add_gradients(
     and the output `loss`, and that is differentiated.
     """
     traced = trace(load(model), wrt, ties)
-    return reverse(traced, of, loss, seed, weights_as_inputs).model.to_proto()
+    return reverse(traced, of, loss, seeding(seed), weights_as_inputs).model.to_proto()
 
 
 def add_tangents(
@@ -53,38 +54,36 @@ def add_tangents(
     return forward(trace(load(model), wrt, ties, weights_too=False), of).model.to_proto()
 
 
+def seeding(seed: str) -> Callable[[str], bool] | None:
+    if seed not in ("input", "ones"):
+        raise UsageError(f"seed must be 'input' or 'ones', not {seed!r}")
+    return None if seed == "input" else lambda _: False
+
+
 def reverse(
     traced: Traced,
     of: Patterns | None,
     loss: LossLike | None = None,
-    seed: str = "input",
+    takes_seed: Callable[[str], bool] | None = None,
     weights_as_inputs: bool = False,
     expose: bool = False,
 ) -> Differentiated:
-    """With `expose`, inner values in `of` become outputs too."""
-    if seed not in ("input", "ones"):
-        raise UsageError(f"seed must be 'input' or 'ones', not {seed!r}")
+    """By default, values above rank 0 take seeds. With `expose`, all of `of` become outputs."""
     op, interface = traced.engine.op, traced.interface
-    if loss is None:
-        chosen = traced.chosen(of)
-    else:
-        objective = Objective(loss, None if of is None else list(traced.chosen(of)))
-        name, value = objective.attach(op, traced.model, traced.values, interface, traced.names)
-        chosen = {name: value}
-        interface.outputs[name] = value
+    chosen = traced.chosen(of) if loss is None else _attach_loss(traced, of, loss)
     if expose:
         interface.outputs |= chosen
     values = list(interface.outputs)
 
     seeds, fed = [], {}
     for name, y in chosen.items():
-        if y.type.sequence and seed == "ones":
-            seeds.append((y, op.map_sequences(lambda element: op.full_like(element, 1), y)))
-        elif seed == "ones" or (y.shape == () and not y.type.sequence):
-            seeds.append((y, op.full_like(y, 1)))
-        else:
+        if takes_seed(name) if takes_seed else y.shape != () or y.type.sequence:
             fed[name], g = _new_input(traced, name, "seed")
-            seeds.append((y, g))
+        elif y.type.sequence:
+            g = op.map_sequences(lambda element: op.full_like(element, 1), y)
+        else:
+            g = op.full_like(y, 1)
+        seeds.append((y, g))
     found = traced.engine.gradients(seeds, list(traced.wrt.values()))
     derivatives = _new_outputs(traced, traced.wrt, found, "grad")
     if weights_as_inputs:
@@ -108,6 +107,22 @@ def forward(traced: Traced, of: Patterns | None) -> Differentiated:
     derivatives = _new_outputs(traced, chosen, found, "tangent")
     fed = {name: given for name, (given, _) in inputs.items()}
     return Differentiated(export(op, traced.interface, traced.model), values, fed, derivatives)
+
+
+def _attach_loss(traced: Traced, of: Patterns | None, loss: LossLike) -> dict[str, Tensor]:
+    on = [] if of is None else list(traced.chosen(of))
+    if len(on) > 1:
+        raise UsageError(
+            f"a loss is on one value, but `of` gives {quoted(on)}: pass a Loss for each"
+        )
+    losses, interface = as_losses(loss, next(iter(on), None)), traced.interface
+    attacher = Attacher(traced.engine.op, traced.model, traced.values, interface, traced.names)
+    total = total_of(attacher.attach(losses))
+    is_own = loss == "loss" and "loss" in interface.outputs and traced.values["loss"].shape == ()
+    name = "loss" if is_own else traced.names.claim("loss")
+    interface.outputs.setdefault(name, total)
+    traced.values = {**traced.values, name: interface.outputs[name]}
+    return {name: interface.outputs[name]}
 
 
 def _new_input(traced: Traced, of: str, suffix: str) -> tuple[str, Tensor]:

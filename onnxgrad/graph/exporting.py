@@ -50,7 +50,7 @@ def interface_of(op: Builder, model: Model) -> Interface:
 def export(op: Builder, interface: Interface, source: Model | None = None) -> Model:
     """A model of everything that the outputs need, with the metadata of `source`."""
     op.settle()
-    nodes = ancestors(interface.outputs.values(), op.scope)
+    nodes = ancestors(interface.outputs.values(), op.scope, set(interface.inputs.values()))
     writer = _Writer(interface, nodes)
     proto = onnx.ModelProto(producer_name="onnxgrad")
     graph = proto.graph

@@ -173,21 +173,22 @@ def _sliced(node: Node) -> Shape | None:
 
 def _resized(node: Node) -> Shape | None:
     x, scales, sizes = node.operands[0], _optional_input(node, 2), _optional_input(node, 3)
-    if x.shape is None or attribute(node, "axes"):
+    if x.shape is None or attribute(node, "keep_aspect_ratio_policy") != "stretch":
         return None
+    dims, axes = list(x.shape), attribute(node, "axes") or range(x.rank)
     if sizes is not None:
-        return (
-            _as_shape(sizes) if attribute(node, "keep_aspect_ratio_policy") == "stretch" else None
-        )
-    if scales is None or scales.const is None:
+        for axis, size in zip(axes, _as_shape(sizes) or unknown_shape(len(axes)), strict=True):
+            dims[axis] = size
+    elif scales is None or scales.const is None:
         return None
-    if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
-        return None
-    # The kernel multiplies in float32, where 10 x 0.7 is 7 and not 6.
-    return tuple(
-        dim if scale == 1 else int(np.float32(dim) * scale) if isinstance(dim, int) else fresh
-        for dim, scale, fresh in zip(x.shape, scales.const, unknown_shape(x.rank), strict=True)
-    )
+    else:
+        for axis, scale in zip(axes, scales.const, strict=True):
+            if isinstance(dim := dims[axis], int):
+                # The kernel multiplies in float32, where 10 x 0.7 is 7 and not 6.
+                dims[axis] = int(np.float32(dim) * scale)
+            elif scale != 1:
+                dims[axis] = Symbol.fresh()
+    return tuple(dims)
 
 
 def _with_rank_change(node: Node, sign: int) -> Shape | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 import onnx
 
@@ -25,15 +24,13 @@ def is_anonymous(name: str) -> bool:
     return bool(_ANONYMOUS.fullmatch(name)) and not re.search("weight|bias|kernel", name)
 
 
-def alias_for(
-    node: Node, position: int, bias: str | None, protos: Mapping[str, onnx.NodeProto]
-) -> str:
+def alias_for(node: Node, position: int, bias: str | None, proto: onnx.NodeProto | None) -> str:
     """A name like PyTorch's, such as `layer.0.query.weight`, from the node that uses a weight."""
     roles = {2: "bias"} if node.op_type.endswith("Normalization") else _ROLES.get(node.op_type, {})
     role = roles.get(position, "weight")
     if bias and role == "weight":
         return bias.removesuffix("bias") + role
-    return f"{_module_path(node, protos.get(node.outputs[0].name or ''))}.{role}"
+    return f"{_module_path(node, proto)}.{role}"
 
 
 def _module_path(node: Node, proto: onnx.NodeProto | None) -> str:

@@ -131,7 +131,8 @@ def find_weights(model: Model) -> dict[str, Weight]:
         frozen = None if in_attribute else _why_frozen(name, stored, uses, readers, fed, loose)
         alias = name
         if uses and not frozen and is_anonymous(name):
-            alias = aliases.claim(alias_for(*uses[0], _bias_beside(uses[0], readers), protos))
+            proto = protos.get(uses[0].node.outputs[0].name or "")
+            alias = aliases.claim(alias_for(*uses[0], _bias_beside(uses[0], readers), proto))
         structural = bool(uses) and all(_setting(u) and u.node.op_type in _STRUCTURAL for u in uses)
         weights[name] = Weight(name, alias, stored, frozen, uses, structural)
     return weights

@@ -1,0 +1,1 @@
+"""Running graphs. Only this layer imports onnxruntime."""

@@ -1,0 +1,1 @@
+"""Optimizers, step graphs, the trainer and what it writes."""

@@ -1,0 +1,81 @@
+"""onnxgrad check"""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from . import options
+from .output import say, table
+
+if TYPE_CHECKING:
+    from ..graph.model import Model
+    from ..runtime.checking import Check
+
+_ROWS = 4
+
+
+def check(
+    model: options.Model,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Inputs, of which the first rows are used. Default: made up."
+        ),
+    ] = None,
+    of: options.Of = None,
+    wrt: options.Wrt = None,
+    ties: options.Ties = "all",
+    provider: options.Provider = "cpu",
+    random_seed: options.RandomSeed = 0,
+) -> None:
+    """Compare a model's gradients with finite differences."""
+    from ..graph.loading import load
+    from ..runtime.checking import Check
+    from ..runtime.providers import choose_provider
+
+    source, chosen = load(model), choose_provider(provider, tf32=False)
+    inputs = None if data is None else first_rows(source, data)
+    if not report(Check(source, inputs, of or None, wrt or None, ties, chosen, random_seed)):
+        raise typer.Exit(1)
+
+
+def first_rows(model: "Model", data: Path) -> dict[str, Any]:
+    from ..graph.types import type_from_proto
+    from ..runtime.feeds import conformed
+    from ..training.data import read_arrays
+
+    types = {entry.name: type_from_proto(entry.type) for entry in model.inputs}
+    arrays = read_arrays(data, list(types))
+    for name, of in types.items():
+        if of.shape and arrays[name].ndim:
+            arrays[name] = arrays[name][: of.shape[0] if isinstance(of.shape[0], int) else _ROWS]
+    return conformed(arrays, types)
+
+
+def report(comparison: "Check") -> bool:
+    """Print the findings. Returns whether the check passed."""
+    from ..runtime.checking import MEANINGS, OK, WRONG
+
+    if not comparison.file_runs:
+        say("forward outputs: not compared, since onnxruntime cannot load the original file")
+    else:
+        state = "unchanged" if comparison.forward_unchanged else "CHANGED"
+        change = comparison.forward_change
+        say(f"forward outputs: {state} (largest relative difference {change:.1e})")
+    findings = list(comparison.findings())
+    table(
+        (
+            f.verdict,
+            f.name,
+            f"slope {f.slope.ours:.5g}",
+            f"finite differences {f.slope.numeric:.5g}",
+        )
+        for f in findings
+        if f.verdict != OK
+    )
+    counts = Counter(finding.verdict for finding in findings)
+    for verdict in filter(counts.get, MEANINGS):
+        say(f"{verdict}: {counts[verdict]} of {len(findings)} gradients {MEANINGS[verdict]}")
+    return comparison.forward_unchanged and not counts[WRONG]

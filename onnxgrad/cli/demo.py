@@ -1,0 +1,76 @@
+"""onnxgrad demo"""
+
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .checking import report
+from .output import say, table
+from .training import describe_epoch
+
+_HELD_OUT, _EPOCHS = 360, 12
+_TIES = "split"  # an image has many equally bright pixels
+
+
+def demo(
+    folder: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FOLDER", help="Where to write the files.")
+    ] = Path("onnxgrad-demo"),
+) -> None:
+    """Add gradients to the bundled digit classifier, check them, and train it."""
+    import numpy as np
+
+    from .._public import AdamW, Schedule, Trainer
+    from ..autodiff.tracing import trace
+    from ..autodiff.transforms import reverse
+    from ..graph.loading import load
+    from ..graph.saving import save, written_aside
+    from ..runtime.checking import Check
+
+    bundled = Path(str(resources.files("onnxgrad_models")))
+    model, digits = load(bundled / "digits.onnx"), dict(np.load(bundled / "digits.npz"))
+    order = np.random.RandomState(0).permutation(len(digits["target"]))
+    held_out, training = (
+        {name: array[rows] for name, array in digits.items()}
+        for rows in np.split(order, [_HELD_OUT])
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    save(model, folder / "digits.onnx")
+    for name, arrays in (("train.npz", training), ("test.npz", held_out)):
+        with written_aside(folder / name) as aside:
+            np.savez(aside, **arrays)
+
+    say("1. Adding gradients to an untrained classifier of 8x8 handwritten digits")
+    built = reverse(trace(model, None, _TIES), None, "cross_entropy")
+    save(built.model, folder / "gradients.onnx")
+    say(f"new outputs: loss, {', '.join(built.derivatives.values())}")
+
+    say("\n2. Checking them against finite differences")
+    if not report(Check(model, {"x": held_out["x"][:4].astype(np.float32)}, ties=_TIES)):
+        raise typer.Exit(1)
+
+    say(f"\n3. Training on {len(training['target']):,} digits")
+    steps = _EPOCHS * -(-len(training["target"]) // 32)
+    trainer = Trainer(
+        bundled / "digits.onnx",
+        "cross_entropy",
+        AdamW(Schedule(5e-3, 20, "cosine", steps)),
+        ties=_TIES,
+    )
+    before = trainer.evaluate(held_out)["accuracy"]
+    trainer.fit(training, _EPOCHS, 32, on_epoch=lambda entry: say(describe_epoch(entry, _EPOCHS)))
+    trainer.save(folder / "trained.onnx")
+    after = trainer.evaluate(held_out)["accuracy"]
+    say(f"\nHeld-out accuracy: {after:.1%} on {_HELD_OUT} digits (before training: {before:.1%})")
+
+    say("\nFiles written:")
+    contents = {
+        "digits.onnx": "the untrained model",
+        "gradients.onnx": "the same, with a loss and its gradients",
+        "trained.onnx": "the trained model",
+        "train.npz": "the training digits",
+        "test.npz": "the held-out digits",
+    }
+    table((folder / name, what) for name, what in contents.items())

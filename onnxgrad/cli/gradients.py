@@ -1,0 +1,62 @@
+"""onnxgrad grad"""
+
+from typing import Annotated
+
+from typer import Option
+
+from ..errors import UsageError
+from . import options
+from .output import counted, say
+
+
+def grad(
+    model: options.Model,
+    output: options.Output,
+    of: options.Of = None,
+    wrt: options.Wrt = None,
+    loss: Annotated[
+        str | None,
+        Option(
+            metavar="L",
+            help=f"Add an input `target` and differentiate this loss: {options.LOSSES}.",
+        ),
+    ] = None,
+    seed: Annotated[
+        str,
+        Option(
+            metavar="input|ones",
+            help="Take cotangents as inputs, or differentiate the outputs' sum.",
+        ),
+    ] = "input",
+    ties: options.Ties = "all",
+    weights_as_inputs: Annotated[
+        bool, Option("--weights-as-inputs", help="Make the differentiated weights graph inputs.")
+    ] = False,
+    forward_mode: Annotated[
+        bool, Option("--forward-mode", help="Add tangents (Jacobian-vector products) instead.")
+    ] = False,
+) -> None:
+    """Write a copy of a model that also computes gradients."""
+    from ..autodiff.tracing import trace
+    from ..autodiff.transforms import forward, reverse, seeding
+    from ..graph.loading import load
+    from ..graph.names import quoted
+    from ..graph.saving import check_writable, save
+
+    if forward_mode and (loss or seed != "input" or weights_as_inputs):
+        raise UsageError("--forward-mode takes no --loss, --seed or --weights-as-inputs")
+    source = load(model)
+    check_writable(output, source.files)
+    traced = trace(source, wrt or None, ties, weights_too=not forward_mode)
+    if forward_mode:
+        built = forward(traced, of or None)
+    else:
+        built = reverse(traced, of or None, loss, seeding(seed), weights_as_inputs)
+    say(f"wrote {' and '.join(map(str, save(built.model, output)))}")
+    old = {entry.name for entry in source.inputs} | set(source.outputs)
+    for kind, names in (
+        ("input", [x.name for x in built.model.inputs]),
+        ("output", built.model.outputs),
+    ):
+        if new := [name for name in names if name not in old]:
+            say(f"  {counted(len(new), f'new {kind}')}: {quoted(new, 4)}")

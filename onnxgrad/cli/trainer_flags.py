@@ -1,0 +1,141 @@
+"""The flags that `train` and `export` share, and the trainer that they describe."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ..errors import UsageError
+from . import options
+
+if TYPE_CHECKING:
+    from ..training.optimizers import Optimizer
+    from ..training.trainer import Trainer
+
+Names = list[str] | None
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return Option(metavar=metavar, help=text)
+
+
+@dataclasses.dataclass
+class Setup:
+    loss: Annotated[str, _flag("L", f"{options.LOSSES}, or a loss that the model outputs.")]
+    of: Annotated[str | None, _flag("NAME", "The output or inner value that the loss is on.")] = (
+        None
+    )
+    label_smoothing: Annotated[float, _flag("X", "For cross_entropy.")] = 0.0
+    ignore_index: Annotated[int, _flag("N", "The label that does not count.")] = -100
+    class_weight: Annotated[
+        list[float] | None, _flag("X", "Give one for each class, in order.")
+    ] = None
+    class_axis: Annotated[
+        int, _flag("N", "The axis of the classes; 1 for [batch, classes, ...].")
+    ] = -1
+    optimizer: Annotated[str, _flag("NAME", "sgd, adam, adamw or rmsprop.")] = "adamw"
+    lr: Annotated[float | None, _flag("X", "The learning rate. Default: 0.001; rmsprop 0.01.")] = (
+        None
+    )
+    momentum: Annotated[float | None, _flag("X", "For sgd and rmsprop.")] = None
+    weight_decay: Annotated[float | None, _flag("X", "Default: 0.01 for adamw, else 0.")] = None
+    warmup: Annotated[int, _flag("STEPS", "Raise the rate linearly over so many updates.")] = 0
+    decay: Annotated[str | None, _flag("linear|cosine", "Then lower it to zero.")] = None
+    total_steps: Annotated[
+        int | None, _flag("N", "Where the decay ends. Default: the last update.")
+    ] = None
+    clip_norm: Annotated[float | None, _flag("X", "Clip the gradient to this global norm.")] = None
+    train: Annotated[Names, _flag("NAME", "Train only these weights: names or globs.")] = None
+    freeze: Annotated[Names, _flag("NAME", "Leave these weights as they are.")] = None
+    lora: Annotated[Names, _flag("NAME", "Train adapters on these MatMul or Gemm weights.")] = None
+    lora_rank: Annotated[int, _flag("N", "The adapters' rank.")] = 8
+    lora_alpha: Annotated[
+        float | None, _flag("X", "Scales adapters by alpha / rank. Default: the rank.")
+    ] = None
+    head: Annotated[
+        int | None, _flag("N", "Add a linear layer with N outputs, and put the loss on it.")
+    ] = None
+    head_on: Annotated[str | None, _flag("NAME", "The value that the head reads.")] = None
+    pooling: Annotated[str, _flag("P", "Before the head: mean, max, first or none.")] = "mean"
+    training_mode: Annotated[
+        bool | None,
+        Option(
+            "--training-mode/--eval-mode",
+            help="Turn Dropout and batch statistics on or off. Default: as exported.",
+        ),
+    ] = None
+    untie: Annotated[bool, Option("--untie", help="Train a tied embedding's two copies apart.")] = (
+        False
+    )
+    recompute: Annotated[
+        bool, Option("--recompute", help="Save memory by computing activations twice.")
+    ] = False
+    ties: options.Ties = "all"
+    random_seed: options.RandomSeed = 0
+
+    def chosen_optimizer(self) -> "Optimizer":
+        from ..training.optimizers import optimizer_named
+        from ..training.schedules import Schedule
+
+        kind = optimizer_named(self.optimizer)
+        settings = {"lr": self.lr, "momentum": self.momentum, "weight_decay": self.weight_decay}
+        given: dict[str, Any] = {name: x for name, x in settings.items() if x is not None}
+        if "momentum" in given and not hasattr(kind, "momentum"):
+            raise UsageError(f"{self.optimizer} takes no --momentum")
+        if self.warmup or self.decay:
+            given["lr"] = Schedule(
+                kind(**given).rate_after(0), self.warmup, self.decay, self.total_steps
+            )
+        return kind(**given)
+
+    def trainer(self, model: Path, **more: Any) -> "Trainer":
+        from .._public import Head, LoRA, Loss, Trainer
+
+        if self.head is None and (self.head_on or self.pooling != "mean"):
+            raise UsageError("--head-on and --pooling need --head")
+        loss = Loss(
+            self.loss,
+            on=self.of,
+            label_smoothing=self.label_smoothing,
+            ignore_index=self.ignore_index,
+            class_weights=self.class_weight or None,
+            class_axis=self.class_axis,
+        )
+        return Trainer(
+            model,
+            loss,
+            self.chosen_optimizer(),
+            train=self.train or None,
+            freeze=self.freeze,
+            clip_norm=self.clip_norm,
+            random_seed=self.random_seed,
+            ties=self.ties,
+            head=None if self.head is None else Head(self.head, self.head_on, self.pooling),
+            lora=LoRA(self.lora, self.lora_rank, self.lora_alpha) if self.lora else None,
+            training_mode=self.training_mode,
+            tie_embeddings=not self.untie,
+            recompute=self.recompute,
+            **more,
+        )
+
+
+def with_setup(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command's parameter `setup` as one flag for each field of `Setup`."""
+    shared = inspect.signature(Setup).parameters
+    flags = [
+        flag.replace(kind=flag.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for flag in (shared.values() if own.name == "setup" else [own])
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(setup=Setup(**{name: given.pop(name) for name in shared}), **given)
+
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run

@@ -1,0 +1,135 @@
+"""An onnxruntime session on a model whose data may be anywhere and of any size."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from ..errors import Error, RunError, UsageError
+from ..graph.model import Model, fill_stub
+from ..graph.types import code_of
+from .buffers import View
+from .providers import CPU, Provider
+
+_LEAST_SHARED_BYTES = 1 << 16
+_SOURCE_LOCATION = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(cc|h):\d+ (\S+ )?\S+::\S*\(.*?\)( const)?( \[with.*?\])? "
+)
+
+
+@contextlib.contextmanager
+def runtime_errors(action: str) -> Iterator[None]:
+    """onnxruntime's exceptions have no base class of their own."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause = " ".join(_SOURCE_LOCATION.sub("", str(error)).split())
+        raise RunError(f"onnxruntime could not {action}: {cause}") from error
+
+
+class Session:
+    def __init__(
+        self,
+        model: Model,
+        provider: Provider | None = None,
+        threads: int | None = None,
+        profile_to: Path | None = None,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise UsageError(f"threads must be at least 1, not {threads}")
+        self.provider = provider or Provider()
+        self.inputs = [entry.name for entry in model.inputs]
+        self.outputs = model.outputs
+        options = _options(threads, profile_to)
+        proto, self._shared = model.copy_of_proto(), {}
+        main = {tensor.name for tensor in proto.graph.initializer}
+        for tensor, stored in model.stubs_in(proto):
+            native = stored.dtype.isbuiltin == 1 and stored.dtype != object
+            if native and stored.nbytes >= _LEAST_SHARED_BYTES and tensor.name in main:
+                # Handed over beside the graph, which could not be serialized past 2 GB.
+                self._shared[tensor.name] = ort.OrtValue.ortvalue_from_numpy(stored.numpy())
+                tensor.external_data[0].key = "location"
+            else:
+                fill_stub(tensor, stored)
+        if self._shared:
+            options.add_external_initializers(list(self._shared), list(self._shared.values()))
+        self._session = self._start(proto.SerializeToString(), options)
+
+    def _start(self, serialized: bytes, options: Any) -> Any:
+        name = self.provider.name
+        providers = [(name, self.provider.options)] + [(CPU, {})] * (name != CPU)
+        try:
+            with runtime_errors("load the graph"):
+                session = ort.InferenceSession(serialized, options, providers, enable_fallback=0)
+        except RunError as error:
+            if name != CPU and re.search("cuda|cudnn|cublas|library", str(error), re.IGNORECASE):
+                raise self.provider.failure(f"did not start ({error})") from error
+            raise
+        if session.get_providers()[0] != name:
+            raise self.provider.failure("is installed but did not start")
+        return session
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        names = list(outputs or self.outputs)
+        with runtime_errors("run the graph"):
+            return dict(zip(names, self._session.run(names, dict(feeds)), strict=True))
+
+    def bind(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Binding:
+        return Binding(self._session, inputs, outputs)
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+class Binding:
+    """A session with some inputs and outputs tied to buffers, so that a run copies nothing."""
+
+    def __init__(
+        self, session: Any, inputs: Mapping[str, View], outputs: Mapping[str, View]
+    ) -> None:
+        self._session, self._binding = session, session.io_binding()
+        self._views = inputs, outputs  # the binding holds only addresses
+        for bind, views in (
+            (self._binding.bind_input, inputs),
+            (self._binding.bind_output, outputs),
+        ):
+            for name, view in views.items():
+                place = view.buffer.provider
+                code = code_of(view.buffer.dtype)
+                bind(name, place.memory, place.index, code, view.shape, view.address)
+
+    def run(self) -> None:
+        self._session.run_with_iobinding(self._binding)
+
+    def run_on(self, feeds: Mapping[str, Any], fetched: Sequence[str] = ()) -> dict[str, Any]:
+        """Run with more inputs. `fetched` is for bindings that tie no output to a buffer."""
+        with runtime_errors("run the graph"):
+            for name, array in feeds.items():
+                self._binding.bind_cpu_input(name, array)
+            for name in fetched:  # bound afresh, since the last run's sizes would be enforced
+                self._binding.bind_output(name)
+            self.run()
+            results = self._binding.copy_outputs_to_cpu() if fetched else []
+        return dict(zip(fetched, results, strict=True))
+
+
+def _options(threads: int | None, profile_to: Path | None) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    # Following the file's order frees activations early; a memory pattern would hold them all.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    options.enable_mem_pattern = False
+    # Idle workers of one session would spin on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile_to is not None:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+    return options

@@ -1,0 +1,99 @@
+"""The loop over epochs, with its progress bar and checkpoints."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ..errors import DataError, NonFiniteError
+from .data import Dataset
+from .history import History, Position
+from .stepping import Stepper, interrupts_deferred
+
+_SECONDS_BETWEEN_CHECKPOINTS = 60
+
+
+@dataclass
+class Fit:
+    stepper: Stepper
+    position: Position
+    history: History
+    dataset: Dataset
+    order: list[object]
+    shuffle: bool
+    validate: Callable[[], dict[str, float]] | None
+    save: Callable[[], None] | None
+    save_every: int | None
+    on_epoch: Callable[[dict[str, float]], object] | None
+
+    def run(self, last_epoch: int, progress: bool | None) -> None:
+        if self.position.batch and self.position.order != self.order:
+            raise DataError(
+                "the unfinished epoch cannot resume: its rows, batch size and shuffling were"
+                f" {self.position.order}, and are now {self.order}"
+            )
+        console = Console(stderr=True)
+        shown = self.stepper.group.rank == 0 and (
+            console.is_terminal if progress is None else progress
+        )
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+        )
+        self._saved_at = time.monotonic()
+        try:
+            while self.position.epoch < last_epoch:
+                with Progress(*columns, console=console, disable=not shown, transient=True) as bar:
+                    self._train(bar, f"epoch {self.position.epoch + 1}/{last_epoch}")
+                self._finish_epoch()
+        except (KeyboardInterrupt, NonFiniteError):
+            self._checkpoint()
+            raise
+
+    def _train(self, bar: Progress, title: str) -> None:
+        position, stepper = self.position, self.stepper
+        position.order = self.order
+        task = bar.add_task(title, total=self.dataset.length, completed=position.batch)
+        shuffle = [stepper.plan.seed, position.epoch] if self.shuffle else None
+        for given in self.dataset.batches(shuffle, skip=position.batch):
+            batch = stepper.spec.conformed(given)
+            rows = stepper.spec.rows(batch)
+            with interrupts_deferred():
+                position.loss_sum += stepper.step(batch) * rows
+                position.rows += rows
+                position.batch += 1
+            bar.update(
+                task,
+                advance=1,
+                description=f"{title}  loss {position.loss_sum / position.rows:.4f}",
+            )
+            overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+            if stepper.state.batches % self.save_every == 0 if self.save_every else overdue:
+                self._checkpoint()
+
+    def _finish_epoch(self) -> None:
+        position = self.position
+        if not position.rows:
+            raise DataError("the data gave no batches")
+        self.stepper.flush()
+        entry = {"epoch": position.epoch + 1, "loss": position.loss_sum / position.rows}
+        if self.validate:
+            entry |= {f"val_{name}": value for name, value in self.validate().items()}
+        with interrupts_deferred():
+            self.history.append(entry)
+            position.epoch += 1
+            position.batch, position.rows, position.loss_sum = 0, 0, 0.0
+        self._checkpoint()
+        if self.on_epoch and self.stepper.group.rank == 0:
+            self.on_epoch(entry)
+
+    def _checkpoint(self) -> None:
+        if self.save:
+            self.save()
+            self._saved_at = time.monotonic()

@@ -1,0 +1,50 @@
+"""What training has done so far, and its picture."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+from ..graph.loading import PathLike
+from ..graph.saving import check_writable, written_aside
+
+
+@dataclass
+class Position:
+    """How far `fit` has come."""
+
+    epoch: int = 0  # finished epochs
+    batch: int = 0  # finished batches of the next one
+    loss_sum: float = 0.0
+    rows: int = 0
+    order: list[Any] | None = None  # what the order of that epoch's batches depends on
+
+
+class History(list[dict[str, float]]):
+    """A dict for each epoch: `epoch`, `loss`, and with validation `val_loss`, `val_accuracy`."""
+
+    def plot(self, path: PathLike) -> None:
+        """Draw the loss curves into a .png, .svg or .pdf file."""
+        figure = blank_figure(path)
+        axes = figure.subplots()
+        for key, label in (("loss", "training"), ("val_loss", "validation")):
+            if points := [(entry["epoch"], entry[key]) for entry in self if key in entry]:
+                axes.plot(*zip(*points, strict=True), marker=".", label=label)
+        axes.set(xlabel="epoch", ylabel="loss")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        if self:
+            axes.legend()
+        with written_aside(check_writable(path)) as aside:
+            figure.savefig(aside)
+
+
+def blank_figure(path: PathLike) -> Any:
+    """A figure to be saved at `path`. Raises now if that will not work."""
+    if check_writable(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"cannot draw to {path}: name a .png, .svg or .pdf file")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise UsageError("drawing needs matplotlib: run `pip install matplotlib`") from None
+    return Figure(figsize=(6, 4), layout="constrained")

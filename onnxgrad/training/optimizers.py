@@ -1,0 +1,200 @@
+"""Optimizers as functions over the builder, with PyTorch's arguments and arithmetic.
+
+An update is elementwise, and reads each old value only on the way to that value's successor.
+That is what lets the trainer run it in place.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
+
+from ..errors import UsageError
+from ..graph.builder import Builder
+from ..graph.types import FLOAT64
+from ..graph.values import Tensor
+from .schedules import Schedule
+
+Rate: TypeAlias = float | Schedule | Callable[[int], float]
+Slots: TypeAlias = Mapping[str, Tensor]
+
+
+class Clock(NamedTuple):
+    """Float64 scalars, since 1 - beta^t loses most digits of a float32."""
+
+    lr: Tensor
+    number: Tensor  # 1 for the first update
+
+
+@dataclass(frozen=True)
+class Optimizer(abc.ABC):
+    lr: Rate = 1e-3
+
+    def __post_init__(self) -> None:
+        for name, value in {**vars(self), "lr": self.rate_after(0)}.items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise UsageError(f"{name} must be a finite number that is not negative: {value}")
+
+    def rate_after(self, done: int) -> float:
+        """The `learning_rate` input. A Schedule is applied to it inside the graph."""
+        if isinstance(self.lr, Schedule):
+            return self.lr.lr
+        return float(self.lr(done) if callable(self.lr) else self.lr)
+
+    def clock(self, op: Builder, learning_rate: Tensor, step: Tensor) -> Clock:
+        lr, done = op.cast(learning_rate, FLOAT64), op.cast(step, FLOAT64)
+        return Clock(
+            lr * self.lr.factor(op, done) if isinstance(self.lr, Schedule) else lr, done + 1
+        )
+
+    @property
+    @abc.abstractmethod
+    def slots(self) -> list[str]:
+        """The names of what is kept for each weight. All start as zeros."""
+
+    @abc.abstractmethod
+    def update(
+        self, op: Builder, w: Tensor, g: Tensor, old: Slots, clock: Clock
+    ) -> tuple[Tensor, Slots]:
+        """The next weight and the next slots."""
+
+
+def _decayed(g: Tensor, w: Tensor, weight_decay: float) -> Tensor:
+    return g + w * weight_decay if weight_decay else g
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    _: KW_ONLY
+    dampening: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.nesterov, bool):
+            raise UsageError("nesterov is True or False; pass dampening by keyword")
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise UsageError("nesterov needs a momentum and no dampening")
+
+    @property
+    def slots(self) -> list[str]:
+        return ["momentum"] if self.momentum else []
+
+    def update(
+        self, op: Builder, w: Tensor, g: Tensor, old: Slots, clock: Clock
+    ) -> tuple[Tensor, Slots]:
+        g, new = _decayed(g, w, self.weight_decay), {}
+        if self.momentum:
+            undamped = (
+                1 - op.cast(clock.number > 1, w.dtype) * self.dampening if self.dampening else 1
+            )
+            velocity = new["momentum"] = old["momentum"] * self.momentum + g * undamped
+            g = g + velocity * self.momentum if self.nesterov else velocity
+        return w - g * op.cast(clock.lr, w.dtype), new
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+    _decoupled: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
+            raise UsageError(f"betas must be two numbers from 0 up to but not 1: {self.betas}")
+
+    @property
+    def slots(self) -> list[str]:
+        return ["gradient_sum", "square_sum", *["square_peak"] * self.amsgrad]
+
+    def update(
+        self, op: Builder, w: Tensor, g: Tensor, old: Slots, clock: Clock
+    ) -> tuple[Tensor, Slots]:
+        beta1, beta2 = self.betas
+        if not self._decoupled:
+            g = _decayed(g, w, self.weight_decay)
+        elif self.weight_decay:
+            w = w * op.cast(1 - clock.lr * self.weight_decay, w.dtype)
+        # The moments are kept without their factors 1 - beta, which join the bias corrections
+        # in two scalars. That saves four passes over the weights.
+        first, second = old["gradient_sum"] * beta1 + g, old["square_sum"] * beta2 + g * g
+        new = {"gradient_sum": first, "square_sum": second}
+        if self.amsgrad:
+            second = new["square_peak"] = op.Max(old["square_peak"], second)
+        to_mean = (1 - beta1) / (1 - op.Pow(op.constant(beta1, FLOAT64), clock.number))
+        to_root = op.Sqrt((1 - beta2) / (1 - op.Pow(op.constant(beta2, FLOAT64), clock.number)))
+        eps, size = (
+            op.cast(x / to_root, w.dtype)
+            for x in (op.constant(self.eps, FLOAT64), clock.lr * to_mean)
+        )
+        return w - first / (op.Sqrt(second) + eps) * size, new
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 1e-2
+    _decoupled: ClassVar[bool] = True
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    lr: Rate = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
+
+    @property
+    def slots(self) -> list[str]:
+        return [
+            "square_mean",
+            *["gradient_mean"] * self.centered,
+            *["momentum"] * bool(self.momentum),
+        ]
+
+    def update(
+        self, op: Builder, w: Tensor, g: Tensor, old: Slots, clock: Clock
+    ) -> tuple[Tensor, Slots]:
+        g = _decayed(g, w, self.weight_decay)
+        share = g * (1 - self.alpha)
+        spread = old["square_mean"] * self.alpha + share * g
+        new = {"square_mean": spread}
+        if self.centered:
+            mean = new["gradient_mean"] = old["gradient_mean"] * self.alpha + share
+            spread = op.Max(spread - mean * mean, 0)  # rounding can take it below zero
+        direction = g / (op.Sqrt(spread) + self.eps)
+        if self.momentum:
+            direction = new["momentum"] = old["momentum"] * self.momentum + direction
+        return w - direction * op.cast(clock.lr, w.dtype), new
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {
+    kind.__name__.lower(): kind for kind in (SGD, Adam, AdamW, RMSprop)
+}
+SLOT_NAMES = (
+    "momentum",
+    "gradient_sum",
+    "square_sum",
+    "square_peak",
+    "square_mean",
+    "gradient_mean",
+)
+
+
+def optimizer_named(name: str) -> type[Optimizer]:
+    if str(name).lower() not in OPTIMIZERS:
+        raise UsageError(f"unknown optimizer {name!r}: use one of {', '.join(OPTIMIZERS)}")
+    return OPTIMIZERS[name.lower()]
+
+
+def clipping_factor(op: Builder, norm: Tensor, clip_norm: float) -> Tensor:
+    return op.Min(clip_norm / (norm + 1e-6), 1)

@@ -1,0 +1,84 @@
+"""Deciding which stored tensors train."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..errors import UsageError
+from ..graph.model import Model
+from ..graph.names import Patterns, as_list, matches, quoted, spellings
+from ..graph.weights import Weight, aliases_of
+from .adapting import Adapted
+
+
+def choose_weights(
+    adapted: Adapted,
+    weights: Mapping[str, Weight],
+    ties: Mapping[str, str],
+    train: Patterns | None,
+    freeze: Patterns | None,
+) -> list[str]:
+    """The weights to train, in the file's order. A tied pair goes by the name of its table."""
+    model = adapted.working
+    known = spellings(model.stored, aliases_of(weights))
+    if train is not None:
+        chosen = {name for p in as_list(train) for name in _trainable(p, known, weights, model)}
+    elif adapted.adapters:
+        chosen = set()
+    else:
+        chosen = {name for name, weight in weights.items() if not weight.frozen}
+    frozen = {
+        name for pattern in as_list(freeze or ()) for name in matches(pattern, known, "weight")
+    }
+    chosen, frozen = ({ties.get(name, name) for name in names} for names in (chosen, frozen))
+    chosen = (chosen | set(adapted.new_weights)) - frozen
+    if not chosen:
+        raise UsageError(
+            "there is nothing to train: name weights with `train` or add LoRA or a head;"
+            " `onnxgrad inspect` shows why each is left frozen"
+        )
+    return [name for name in weights if name in chosen]
+
+
+def _trainable(
+    pattern: str, known: Mapping[str, str], weights: Mapping[str, Weight], model: Model
+) -> list[str]:
+    """A glob picks among the real weights. A constant trains only if it is named exactly."""
+    found = matches(pattern, known, "weight")
+    floats = [name for name in found if name in weights]
+    if not floats:
+        raise UsageError(
+            f"cannot train {quoted(found)}: it is {model.stored[found[0]].dtype}, and only float"
+            " tensors train. Use LoRA on a quantized model"
+        )
+    real = floats if pattern in known else [name for name in floats if not weights[name].frozen]
+    if not real:
+        raise UsageError(
+            f"'{pattern}' matches only constants, such as '{floats[0]}'"
+            f" ({weights[floats[0]].frozen}): give exact names to train those"
+        )
+    return real
+
+
+def running_statistics(model: Model, weights: Mapping[str, Weight], mode: bool | None) -> list[str]:
+    """The means and variances that training updates."""
+    names = []
+    for name, weight in weights.items():
+        norms = [use for use in weight.uses if use.node.operator == "BatchNormalization"]
+        exported_on = any(use.node.attributes.get("training_mode") for use in norms)
+        if any(use.position > 2 for use in norms) and (exported_on if mode is None else mode):
+            names.append(name)
+    updated = set(names)
+    for graph in model.graphs:
+        for node in graph.node:
+            own = node.op_type == "BatchNormalization" and graph is model.graphs[0]
+            for name in updated.intersection(node.input[: 3 if own else None]):
+                if (
+                    node.op_type != "Cast" and len(weights[name].uses) > 1
+                ) or graph is not model.graphs[0]:
+                    raise UsageError(
+                        f"the running statistic '{name}' cannot be updated: it is in a subgraph,"
+                        " or the exporter merged it with other tensors of equal value."
+                        " Train with training_mode=False"
+                    )
+    return names

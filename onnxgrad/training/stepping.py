@@ -1,0 +1,164 @@
+"""One training step: the parts of a batch, the ranks, accumulation and the update."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from ..errors import DataError, NonFiniteError
+from ..graph.names import quoted
+from .batches import Batch, BatchSpec, Part
+from .group import Group
+from .plan import Plan
+from .programs import GradientProgram
+from .state import State
+from .updating import Accumulator, Updater
+
+# The first shapes seen get a session of their own, and later ones share a general one. The
+# list is never reordered and is checkpointed, since the two kinds round differently.
+MOST_SPECIALIZED = 2
+
+Signature = tuple[tuple[int, ...], ...]
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends, so that it never splits an update."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
+class Stepper:
+    def __init__(
+        self,
+        plan: Plan,
+        spec: BatchSpec,
+        state: State,
+        updater: Updater,
+        group: Group,
+        accumulate: int,
+        threads: int | None,
+    ) -> None:
+        self.plan, self.spec, self.state, self.group = plan, spec, state, group
+        self.accumulate, self.threads, self._updater = accumulate, threads, updater
+        self.specialized: list[Signature] = []
+        self.update_seconds: float | None = None
+        self._programs: dict[Signature | None, GradientProgram] = {}
+
+    @cached_property
+    def accumulated(self) -> Accumulator:
+        """The sum over the batches since the last update."""
+        return Accumulator(self.state, self.threads)
+
+    @cached_property
+    def _over_parts(self) -> Accumulator:
+        return Accumulator(self.state, self.threads)
+
+    def restart(self, plan: Plan, specialized: list[Signature]) -> None:
+        if plan.seed != self.plan.seed or specialized[: len(self.specialized)] != self.specialized:
+            self._programs.clear()
+        self.plan, self.specialized = plan, specialized
+
+    def step(self, batch: Batch) -> float:
+        state = self.state
+        loss = self._gradients(batch)
+        started = time.perf_counter()
+        norm = self._updater.gradient_norm()
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise self._non_finite(loss, batch)
+        with interrupts_deferred():
+            if state.statistics.size:
+                state.statistics.write(state.next_statistics.read())
+            state.batches += 1
+            if self.accumulate == 1 and not state.pending:
+                self._updater.update(norm, 1)
+            else:
+                self.accumulated.add()
+                state.pending += 1
+                if state.pending >= self.accumulate:
+                    self.flush()
+        self.update_seconds = time.perf_counter() - started
+        return loss
+
+    def flush(self) -> None:
+        """Update from the batches accumulated so far, however few."""
+        if self.state.pending:
+            with interrupts_deferred():
+                self.accumulated.take()
+                self._updater.update(self._updater.gradient_norm(), self.state.pending)
+                self.state.pending = 0
+
+    def _gradients(self, batch: Batch) -> float:
+        """Leave the whole batch's gradients and statistics in the state, and return its loss."""
+        state, group, rows = self.state, self.group, self.spec.rows(batch)
+        parts = list(self.spec.parts(batch, group.rank, group.size))
+        if group.size == 1 and len(parts) == 1:
+            return self._run(parts[0], batch)
+        loss, statistics = 0.0, np.zeros(state.statistics.size)
+        if len(parts) != 1:
+            self._over_parts.total.write(0)  # an earlier step may have failed half-way
+        for part in parts:
+            loss += self._run(part, batch)
+            statistics += state.next_statistics.read() * (part.rows / rows)
+            if len(parts) != 1:
+                self._over_parts.add()
+        if len(parts) != 1:
+            self._over_parts.take()
+        losses, sums, marks = zip(
+            *group.gather((loss, statistics, (state.batches, rows))), strict=True
+        )
+        if len(set(marks)) > 1:
+            raise DataError("the ranks are out of step: give all the same data and checkpoint")
+        group.sum(state.gradients)
+        state.next_statistics.write(sum(sums))
+        return float(sum(losses))
+
+    def _run(self, part: Part, batch: Batch) -> float:
+        return self._program(part).run(part, self.spec.shares(part, batch), self.state.batches)
+
+    def _program(self, part: Part) -> GradientProgram:
+        signature = tuple(part.arrays[name].shape for name in self.spec.model_inputs)
+        if signature not in self.specialized and len(self.specialized) < MOST_SPECIALIZED:
+            self.specialized.append(signature)
+        key = signature if signature in self.specialized else None
+        if key not in self._programs:
+            shapes = None if key is None else dict(zip(self.spec.model_inputs, key, strict=True))
+            self._programs[key] = GradientProgram(
+                self.plan, self.state, self.spec, shapes, self.threads
+            )
+        return self._programs[key]
+
+    def _non_finite(self, loss: float, batch: Batch) -> NonFiniteError:
+        gradients = self.state.layout.read(self.state.gradients)
+        spoilt = [name for name, g in gradients.items() if not np.isfinite(g).all()]
+        inputs = [n for n, x in batch.items() if x.dtype.kind == "f" and not np.isfinite(x).all()]
+        what = (
+            f"the loss is {loss}"
+            if not math.isfinite(loss)
+            else (
+                f"the gradient of {quoted(spoilt, 3)} is not finite"
+                if spoilt
+                else "the gradient overflows"
+            )
+        )
+        hint = f"{quoted(inputs)} holds NaN or infinity" if inputs else "try a lower learning rate"
+        return NonFiniteError(
+            f"non-finite value at step {self.state.step + 1}: {what}; {hint}."
+            " The weights are as they were before this step"
+        )

@@ -1,0 +1,134 @@
+"""The passes over all weights that follow the backward pass, each run in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from ..graph.builder import Builder
+from ..graph.exporting import Interface, export
+from ..graph.model import Model
+from ..graph.types import FLOAT64, INT64, Symbol, Type
+from ..graph.values import Tensor, ancestors
+from ..runtime.buffers import Buffer, View
+from ..runtime.session import Session
+from ..runtime.sweeps import Sweep, pieces_of
+from .optimizers import Optimizer, clipping_factor
+from .state import State
+
+_SCALAR_SPACING = 64
+
+
+class Accumulator:
+    """A running sum of the gradient buffer."""
+
+    def __init__(self, state: State, threads: int | None) -> None:
+        self.total = state.layout.buffer()
+        ties = {"g": state.gradients, "total": self.total}
+        both = ties | {"new_g": state.gradients, "new_total": self.total}
+        self._add = Sweep(
+            _graph(state, ties, lambda x: {"new_total": x["total"] + x["g"]}),
+            both,
+            _nothing,
+            threads,
+        )
+        self._take = Sweep(_graph(state, ties, _taken), both, _nothing, threads)
+
+    def add(self) -> None:
+        self._add.run()
+
+    def take(self) -> None:
+        """Move the sum into the gradient buffer, and start again from zero."""
+        self._take.run()
+
+
+def _taken(x: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    moved = x["total"].tracer.emit("Max", x["total"], x["total"])[0]  # a copy that is not elided
+    return {"new_g": moved, "new_total": moved - moved}
+
+
+def _nothing(piece: int) -> dict[str, View]:
+    return {}
+
+
+def _graph(
+    state: State,
+    vectors: Mapping[str, Buffer],
+    compute: Callable[[Mapping[str, Tensor]], dict[str, Tensor]],
+) -> Model:
+    op, piece = Builder(), Type(state.layout.dtype, (Symbol.fresh(),))
+    inputs = {name: op.placeholder(piece, name) for name in vectors}
+    return export(op, Interface(inputs, compute(inputs)))
+
+
+class Updater:
+    """Applies the optimizer to the gradient buffer."""
+
+    def __init__(
+        self,
+        state: State,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+        averages: bool,
+        threads: int | None,
+    ) -> None:
+        self._state, self._optimizer, self._threads = state, optimizer, threads
+        self._clip_norm, self._averages = clip_norm, averages
+        self._squares = Buffer(
+            len(pieces_of(state.weights)), state.layout.dtype, state.layout.provider
+        )
+
+    def gradient_norm(self) -> float:
+        """Not finite if any gradient is not."""
+        self._measure.run()
+        return math.sqrt(self._squares.read().sum(dtype=np.float64))
+
+    @cached_property
+    def _measure(self) -> Sweep:
+        vectors = {"g": self._state.gradients}
+        graph = _graph(self._state, vectors, lambda x: {"square": x["g"] @ x["g"]})
+        return Sweep(graph, vectors, lambda i: {"square": self._squares.view(i, ())}, self._threads)
+
+    def update(self, norm: float, batches: int) -> None:
+        """One update from the sum of the gradients of so many batches."""
+        scalars_from, scalars, sweep = self._update
+        step = self._state.step
+        given = {"lr": self._optimizer.rate_after(step), "norm": norm, "scale": 1 / batches}
+        feeds = {name: np.array(value, FLOAT64) for name, value in given.items()}
+        found = scalars_from.run(feeds | {"step": np.array(step, INT64)})
+        scalars.write(np.repeat(list(found.values()), _SCALAR_SPACING))
+        sweep.run()
+        self._state.step += 1
+
+    @cached_property
+    def _update(self) -> tuple[Session, Buffer, Sweep]:
+        """The update in two graphs: its scalars, computed once, and the rest, piece by piece."""
+        op, state = Builder(), self._state
+        dtype = state.layout.dtype
+        given = {name: op.placeholder(Type(FLOAT64, ())) for name in ("lr", "norm", "scale")}
+        given["step"] = op.placeholder(Type(INT64, ()))
+        vectors = {"w": state.weights, "g": state.gradients, **state.slots}
+        piece = Type(dtype, (Symbol.fresh(),))
+        old = {name: op.placeholder(piece) for name in vectors}
+
+        g, scale = old["g"], given["scale"]
+        if self._clip_norm is not None:
+            scale *= clipping_factor(op, given["norm"] * scale, self._clip_norm)
+        if self._averages or self._clip_norm is not None:
+            g *= op.cast(scale, dtype)
+        clock = self._optimizer.clock(op, given["lr"], given["step"])
+        w, slots = self._optimizer.update(op, old["w"], g, old, clock)
+        new = {"w": w, **slots}
+
+        long = [node for node in ancestors(new.values(), op.scope) if node.outputs[0].shape != ()]
+        read = dict.fromkeys(x for node in long for x in node.operands if x.shape == () and x.node)
+        cut = {f"scalar{index}": x for index, x in enumerate(read)}
+        scalars = Buffer(len(cut) * _SCALAR_SPACING, dtype, state.layout.provider)
+        views = {name: scalars.view(index * _SCALAR_SPACING, ()) for index, name in enumerate(cut)}
+        graph = export(op, Interface(old | cut, {f"new_{name}": y for name, y in new.items()}))
+        in_place = vectors | {f"new_{name}": vectors[name] for name in new}
+        sweep = Sweep(graph, in_place, lambda _: views, self._threads)
+        return Session(export(op, Interface(given, cut)), threads=1), scalars, sweep
