@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Tensor
+from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Site, Tensor
 
 rules = RuleSet()
 
@@ -50,7 +50,8 @@ def power(op: Builder, g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> 
 
 
 @rules.vjp("Max", "Min", broadcasts=True, note="tied operands share evenly")
-def extreme(op: Builder, g: Tensor, y: Tensor, *operands: Tensor) -> Cotangents:
+def extreme(op: Builder, g: Tensor, y: Tensor, *_: Tensor, site: Site) -> Cotangents:
+    y, operands = site.comparable()
     chosen = [op.Equal(x, y) for x in operands]
     unbounded = g.unbounded
     share = g / op.Max(op.Sum(*(op.cast(mask, g.dtype) for mask in chosen)), 1)
@@ -66,9 +67,12 @@ def clip(
     x: Tensor,
     low: Tensor | None = None,
     high: Tensor | None = None,
+    *,
+    site: Site,
 ) -> Cotangents:
+    y, (x, *bounds) = site.comparable()
     inside = op.Equal(x, y)
-    at_high = op.constant(False) if high is None else ~inside & op.Equal(y, high)
+    at_high = op.constant(False) if high is None else ~inside & op.Equal(y, bounds[-1])
     return op.keep(inside, g), op.keep(~inside & ~at_high, g), op.keep(at_high, g)
 
 

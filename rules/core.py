@@ -19,6 +19,7 @@ def reduce_max(
     noop_with_empty_axes: int,
     site: Site,
 ) -> Cotangents:
+    y, (x, *_) = site.comparable()
     g, y = (restore_axes(op, reduced, axes, keepdims) for reduced in (g, y))
     chosen = op.Equal(x, y)
     if site.ties == "split":

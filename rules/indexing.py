@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Size, Tensor, UnsupportedError
+from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Site, Size, Tensor, UnsupportedError
 
 from .reductions import Factors
 
@@ -112,6 +112,7 @@ def scatter_elements(
     *,
     axis: int,
     reduction: str,
+    site: Site,
 ) -> Cotangents:
     def at_updates(values: Tensor) -> Tensor:
         return op.assume(op.GatherElements(values, indices, axis=axis), updates)
@@ -130,6 +131,7 @@ def scatter_elements(
         )
         dupdates = at_updates(g) * new.others(op, *map(at_updates, totals))
         return g * own.others(op, *totals), None, dupdates
+    y, (x, _, updates) = site.comparable()
     own_wins, new_wins = op.Equal(x, y), op.Equal(updates, at_updates(y))
     tied = op.scatter_add(op.cast(own_wins, g.dtype), indices, op.cast(new_wins, g.dtype), axis)
     share = g / op.Max(tied, 1)

@@ -36,8 +36,9 @@ def listed_split(
 
 @rules.rewrite("SequenceAt")
 def listed_element(op: Builder, sequence: Tensor, position: Tensor) -> Tensor | None:
-    if sequence.made_by("SequenceConstruct") and position.const is not None:
-        return op.SequenceAt(sequence, position)  # the builder picks the element
+    listed = sequence.made_by("SequenceConstruct")
+    if listed and position.const is not None:
+        return listed.operands[int(position.const.item())]
     split = sequence.made_by("SplitToSequence")
     if split is None or len(split.operands) > 1:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..errors import (
     Blocker,
@@ -18,7 +18,7 @@ from ..errors import (
 )
 from ..graph.builder import Builder, gradient_dtype
 from ..graph.importing import expand_function
-from ..graph.types import UNKNOWN
+from ..graph.types import HALVES, UNKNOWN
 from ..graph.values import OWN_DOMAIN, Node, Tensor, ancestors
 from .registry import Table, current_table
 from .rules import Rule, as_tensors
@@ -156,7 +156,10 @@ class Engine:
     ) -> Seeds:
         op = self.op
         with op.named(node.name):
-            parts = self.decompose(rule, node, len(node.outputs))
+            # Simplification looks through a Transpose or an Expand, and would bypass an input.
+            copies = {x: op.distinct(x) for x in dict.fromkeys(node.operands) if x in active}
+            apart = tuple(None if x is None else copies.get(x, x) for x in node.inputs)
+            parts = self.decompose(rule, replace(node, inputs=apart), len(node.outputs))
         if any(g is not None and part is None for g, part in zip(cotangents, parts, strict=True)):
             raise UnsupportedError("one of the outputs in use cannot be differentiated")
         triples = zip(parts, node.outputs, cotangents, strict=True)
@@ -205,6 +208,18 @@ class Site:
     def needs(self, x: Tensor | None) -> bool:
         """Whether a cotangent for this input would be used."""
         return x in self._active
+
+    def comparable(self) -> tuple[Tensor, list[Tensor]]:
+        """The first output and the inputs, in a form in which testing them for equality is safe.
+
+        On the CPU, onnxruntime rounds a half-precision value for some of its readers and not for
+        others, so the node is computed again in float32.
+        """
+        op, node = self._engine.op, self.node
+        if node.outputs[0].dtype not in HALVES:
+            return node.outputs[0], node.operands
+        wide = [None if x is None else op.widened(x) for x in node.inputs]
+        return op.repeat(node, wide)[0], [x for x in wide if x is not None]
 
     def active_values(self, nodes: Sequence[Node], wrt: Iterable[Tensor]) -> set[Tensor]:
         """The outputs of `nodes` that may change when `wrt` do, and `wrt` themselves."""

@@ -28,6 +28,8 @@ def rewrites_of(engine: Engine, fuse: bool = False) -> Rewrite:
             try:
                 result = rule.call(node, [engine.op], outputs=count, site=Site(engine, node, set()))
             except UnsupportedError:
+                if any(isinstance(value, Tensor) for value in node.attributes.values()):
+                    raise  # left as it is, it would give the weights in its attributes zeros
                 continue  # it stays, and is reported only if a gradient has to pass it
             if result is not None:
                 return [y for y in as_tensors(result) if y is not None]

@@ -31,7 +31,7 @@ def gradients_by_recomputing(
         again = exits
         if loss not in made and not any(map(is_random, with_nested(segment))):
             gate = _zero_after(op, [flow[y] for y in exits])
-            copies |= {x: _delayed(op, x, gate) for x in varying if x not in wrt}
+            copies |= {x: op.distinct(_delayed(op, x, gate)) for x in varying if x not in wrt}
             again = op.replay(segment, exits, copies)
         seeds = zip(again, (flow.pop(y) for y in exits), strict=True)
         found = engine.pull_back(seeds, [copies[x] for x in varying], set(copies.values()))

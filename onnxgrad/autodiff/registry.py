@@ -74,6 +74,7 @@ class Table:
 
 
 _RESTATED = {
+    "ai.onnx.preview.training.Gradient": "the backward graph that it asks for",
     "Scan": "Loop",
     "SequenceMap": "Loop",
     "Scatter": "ScatterElements",

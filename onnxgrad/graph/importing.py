@@ -26,6 +26,7 @@ from .types import (
     FLOAT32,
     HALVES,
     UNKNOWN,
+    DType,
     Type,
     code_of,
     type_from_proto,
@@ -38,6 +39,7 @@ Values: TypeAlias = ChainMap[str, Tensor]
 # Sees each node, with its number of outputs, before it is added. It may supply the outputs.
 Rewrite: TypeAlias = Callable[[Node, int], Sequence[Tensor] | None]
 
+_ASSUMED_OPSETS = {"com.microsoft": 1}  # onnxruntime's optimizers do not always declare it
 _MOST_SPARSE_ELEMENTS = 1 << 28
 _HALF_CODES = [code_of(half) for half in HALVES]
 
@@ -72,7 +74,7 @@ class Importer:
     def run(self, inputs: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Trace the main graph, and return its values by name."""
         given = {name: self._widened(x) for name, x in inputs.items()}
-        frame = _Frame(ChainMap(given), opsets_of(self.model.proto))
+        frame = _Frame(ChainMap(given), _ASSUMED_OPSETS | opsets_of(self.model.proto))
         self._graph(self.model.proto.graph, frame)
         return frame.values
 
@@ -232,13 +234,12 @@ class Importer:
             types = infer(node, count, with_shapes=False)
         if all(of.dtype != UNKNOWN or of.opaque for of in types):
             return types
-        floats = [x.dtype for x in node.operands if x.is_float]
         for index, name in enumerate(names[:count]):
             if types[index].dtype == UNKNOWN:
                 # Nothing but the file can tell of a foreign operator. Its sizes may be stale.
                 told = type_from_proto(self._declared.get(name, onnx.TypeProto()))
                 told = told.with_shape(told.shape and unknown_shape(len(told.shape)))
-                guess = Type(floats[0] if floats else UNKNOWN)
+                guess = Type(_likely_dtype(node))
                 types[index] = guess if told == Type() else told
         return types
 
@@ -308,6 +309,15 @@ class Importer:
                 attributes[name] = op.body(types, lambda *xs, g=graph: self._subgraph(g, xs, frame))
         node = Node(proto.op_type, tuple(inputs), attributes, domain, frame.opsets[domain], label)
         return op.add(node, self._types(node, len(proto.output), proto.output))
+
+
+def _likely_dtype(node: Node) -> DType:
+    """A foreign operator gives its first float type, or that of its zero point if it quantizes."""
+    requantizes = node.op_type == "QGemm" and len(node.inputs) > 7
+    if requantizes or node.op_type.startswith(("QLinear", "QuantizeLinear")):
+        narrow = [x.dtype for x in node.operands if not x.is_float and x.dtype.itemsize <= 2]
+        return narrow[-1] if narrow else np.dtype(np.uint8)
+    return next((x.dtype for x in node.operands if x.is_float), UNKNOWN)
 
 
 def _look_up(frame: _Frame, name: str) -> Tensor:

@@ -22,18 +22,23 @@ def shortcut(node: Node) -> Tensor | None:
     if op_type in _NEUTRAL:
         simpler = _without_neutral_operand(node)
         return _without_expand(node) if simpler is None else simpler
-    if op_type == "Neg" and (inner := x.made_by("Neg")):
+    if op_type == "Neg" and (inner := _local(x, "Neg")):
         return inner.operands[0]
-    if op_type == "Reshape" and (inner := x.made_by("Reshape")):
+    if op_type == "Reshape" and (inner := _local(x, "Reshape")):
         origin = inner.operands[0]
         return origin if origin.shape is not None and origin.type == y.type else None
     if op_type == "Transpose":
         return _merged_transposes(node)
-    if op_type == "SequenceAt" and (inner := x.made_by("SequenceConstruct")):
+    if op_type == "SequenceAt" and (inner := _local(x, "SequenceConstruct")):
         position, count = node.operands[1].const, len(inner.inputs)
         if position is not None and -count <= position.item() < count:
             return inner.operands[int(position.item())]
     return None
+
+
+def _local(x: Tensor, op_type: str) -> Node | None:
+    """Never look through a captured value: its gradient is what the body must deliver."""
+    return x.made_by(op_type) if x.scope is x.tracer.scope else None
 
 
 def _without_neutral_operand(node: Node) -> Tensor | None:
@@ -51,8 +56,8 @@ def _without_expand(node: Node) -> Tensor | None:
     """Arithmetic broadcasts by itself, where the other operand has the full shape."""
     y = node.outputs[0]
     for position, x in enumerate(node.operands):
-        expand, other = x.made_by("Expand"), node.operands[1 - position]
-        if expand and x.scope is y.scope and y.shape is not None and other.shape == y.shape:
+        expand, other = _local(x, "Expand"), node.operands[1 - position]
+        if expand and y.shape is not None and other.shape == y.shape:
             operands = [other]
             operands.insert(position, expand.operands[0])
             return y.tracer.assume(y.tracer.emit(node.op_type, *operands)[0], y)
@@ -65,8 +70,8 @@ def _merged_transposes(node: Node) -> Tensor | None:
         return None
     if list(perm) == sorted(perm):
         return x
-    inner = x.made_by("Transpose")
+    inner = _local(x, "Transpose")
     first = attribute(inner, "perm") if inner else None
-    if inner is None or first is None or x.scope is not x.tracer.scope:
+    if inner is None or first is None:
         return None
     return x.tracer.emit("Transpose", inner.operands[0], perm=[first[axis] for axis in perm])[0]

@@ -39,8 +39,14 @@ _SETTINGS = {
     "BatchNormalization": (3, "a running statistic of BatchNormalization"),
     "Attention": (3, "an attention mask"),
     "RotaryEmbedding": (1, "a table of rotations"),
+    "com.microsoft.RotaryEmbedding": (1, "a table of rotations"),
+    "com.microsoft.GroupQueryAttention": (5, "a table of rotations or an attention mask"),
     "STFT": (1, "a window"),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), (1, "a quantization scale")),
+    **{
+        f"{domain}{op_type}": (1, "a quantization scale")
+        for domain in ("", "com.microsoft.")
+        for op_type in ("QuantizeLinear", "DequantizeLinear")
+    },
     **{
         op_type: (first, f"a setting of {op_type}")
         for first, op_types in enumerate(
@@ -145,8 +151,14 @@ def aliases_of(weights: Mapping[str, Weight]) -> dict[str, str]:
 def _setting(use: Use) -> str | None:
     if _QUANTIZED_OPERATOR.search(use.node.op_type):
         return "a constant of a quantized operator"
+    if use.node.op_type == "Mul" and any(map(_is_dynamic_scale, use.node.operands)):
+        return "a quantization scale"
     first, what = _SETTINGS.get(use.node.operator, (None, None))
     return what if first is not None and use.position >= first else None
+
+
+def _is_dynamic_scale(x: Tensor) -> bool:
+    return x.made_by("DynamicQuantizeLinear") is not None
 
 
 def _is_weight_input(use: Use) -> bool:
