@@ -26,11 +26,7 @@ def conv(
     window = window_of(op, x, attributes, w)
     if x.shape is None:
         x = op.reshape(x, [op.dim(x, axis) for axis in range(2 + window.rank)])
-    dx = (
-        input_gradient(op, g, w, x, window, group, site.device)
-        if site.needs(site.node.inputs[0])
-        else None
-    )
+    dx = input_gradient(op, g, w, x, window, group) if site.needs(site.node.inputs[0]) else None
     dw = weight_gradient(op, g, x, w, window, group, site.device) if site.needs(w) else None
     return dx, dw, bias_gradient(op, g) if site.needs(bias) else None
 

@@ -1,5 +1,143 @@
 """Recognizing operators that exporters write out in parts, to differentiate each as one."""
 
-from onnxgrad.rulekit import RuleSet
+import math
+
+import numpy as np
+
+from onnxgrad.rulekit import Builder, Node, RuleSet, Tensor, attribute
+
+from .activations import GELU_CUBIC, GELU_SCALE
 
 rules = RuleSet()
+
+Polynomial = dict[int, float]  # a coefficient for each power
+
+_DEEPEST = 6
+_GELU_FORMS: dict[str, tuple[str, Polynomial]] = {
+    "Erf": ("none", {1: math.sqrt(0.5)}),
+    "Tanh": ("tanh", {1: GELU_SCALE, 3: GELU_SCALE * GELU_CUBIC}),
+}
+
+
+def _number(x: Tensor) -> float | None:
+    return float(x.const) if x.const is not None and x.shape == () else None
+
+
+def _factors(x: Tensor, depth: int) -> list[Tensor]:
+    product = x.made_by("Mul")
+    if product is None or depth == 0:
+        return [x]
+    return [factor for operand in product.operands for factor in _factors(operand, depth - 1)]
+
+
+def _polynomial(value: Tensor, x: Tensor, depth: int = _DEEPEST) -> Polynomial | None:
+    """`value` as a polynomial in `x`, if it is one."""
+    if value is x:
+        return {1: 1.0}
+    if (number := _number(value)) is not None:
+        return {0: number}
+    node = value.made_by("Add", "Mul", "Div", "Pow")
+    if node is None or depth == 0:
+        return None
+    a, b = (_polynomial(operand, x, depth - 1) for operand in node.operands)
+    if a is None or b is None:
+        return None
+    if node.op_type == "Add":
+        return {power: a.get(power, 0) + b.get(power, 0) for power in a.keys() | b.keys()}
+    if node.op_type == "Pow":
+        return {int(b[0]): 1.0} if a == {1: 1} and b in ({0: 2}, {0: 3}) else None
+    if node.op_type == "Div":
+        return {p: c / b[0] for p, c in a.items()} if b.keys() == {0} and b[0] else None
+    powers = {i + j for i in a for j in b}
+    return {power: sum(c * b.get(power - i, 0) for i, c in a.items()) for power in powers}
+
+
+def _other_than(node: Node | None, number: float) -> Tensor | None:
+    for own, other in (node.operands, node.operands[::-1]) if node else ():
+        if _number(own) == number:
+            return other
+    return None
+
+
+@rules.fusion("Mul")
+def gelu(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """x (1 + erf(...)) / 2 or its tanh form, with the three factors in any order."""
+    for factors in ([*_factors(a, 1), b], [a, *_factors(b, 1)]):
+        rest = [factor for factor in factors if _number(factor) != 0.5]
+        if len(factors) != 3 or len(rest) != 2 or a.dtype != np.float32:
+            continue
+        for x, gate in (rest, rest[::-1]):
+            squashed = _other_than(gate.made_by("Add"), 1)
+            node = None if squashed is None else squashed.made_by(*_GELU_FORMS)
+            if node is None:
+                continue
+            approximate, wanted = _GELU_FORMS[node.op_type]
+            found = _polynomial(node.operands[0], x) or {}
+            same = found.keys() == wanted.keys()
+            if same and all(math.isclose(found[p], wanted[p], rel_tol=1e-6) for p in wanted):
+                return op.Gelu(x, approximate=approximate)
+    return None
+
+
+@rules.fusion("Mul")
+def silu(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    for x, gate in ((a, b), (b, a)):
+        if (node := gate.made_by("Sigmoid")) and node.operands[0] is x:
+            y = x * gate
+            return op.straight_through(y, x * op.stop_gradient(gate + y * (1 - gate)))
+    return None
+
+
+def _mean_over_last_axis(x: Tensor) -> Tensor | None:
+    """What `x` is the mean of."""
+    node = x.made_by("ReduceMean")
+    if node is None or len(node.operands) < 2 or not attribute(node, "keepdims"):
+        return None
+    source, axes = node.operands
+    last = ([-1], [len(source.shape or ()) - 1])
+    return source if axes.const is not None and axes.const.tolist() in last else None
+
+
+@rules.fusion("Div")
+def standardizing(op: Builder, centred: Tensor, deviation: Tensor) -> Tensor | None:
+    """(x - mean) / sqrt(variance + epsilon), to which the scale and the bias are added below."""
+    difference, root = centred.made_by("Sub"), deviation.made_by("Sqrt")
+    padded = root and root.operands[0].made_by("Add")
+    if difference is None or padded is None or centred.dtype != np.float32:
+        return None
+    (x, mean), (variance, epsilon) = difference.operands, padded.operands
+    square = _mean_over_last_axis(variance)
+    if square is None or _number(epsilon) is None or _mean_over_last_axis(mean) is not x:
+        return None
+    if _polynomial(square, centred, 1) != {2: 1}:
+        return None
+    ones = op.full([op.dim(x, -1)], 1, x.dtype)
+    return op.LayerNormalization(x, ones, epsilon=_number(epsilon))
+
+
+def _unbiased_layer_norm(y: Tensor, parameter: Tensor) -> Node | None:
+    node = y.made_by("LayerNormalization")
+    if node is None or len(node.inputs) != 2 or len(node.outputs) != 1:
+        return None
+    return node if parameter.shape and parameter.shape == node.operands[1].shape else None
+
+
+@rules.fusion("Mul")
+def layer_norm_scale(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    for y, scale in ((a, b), (b, a)):
+        if (node := _unbiased_layer_norm(y, scale)) and _is_ones(node.operands[1]):
+            return op.LayerNormalization(node.operands[0], scale, **node.attributes)
+    return None
+
+
+def _is_ones(x: Tensor) -> bool:
+    fill = x.made_by("ConstantOfShape")
+    return bool(np.all((fill.attributes.get("value") if fill else x.const) == 1))
+
+
+@rules.fusion("Add")
+def layer_norm_bias(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    for y, bias in ((a, b), (b, a)):
+        if node := _unbiased_layer_norm(y, bias):
+            return op.LayerNormalization(*node.operands, bias, **node.attributes)
+    return None

@@ -42,6 +42,7 @@ class Session:
         provider: Provider | None = None,
         threads: int | None = None,
         profile_to: Path | None = None,
+        runs_alone: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"threads must be at least 1, not {threads}")
@@ -49,6 +50,8 @@ class Session:
         self.inputs = [entry.name for entry in model.inputs]
         self.outputs = model.outputs
         options = _options(threads, profile_to)
+        if not runs_alone:  # idle workers would spin on the cores that the next session needs
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         proto, self._shared = model.copy_of_proto(), {}
         main = {tensor.name for tensor in proto.graph.initializer}
         for tensor, stored in model.stubs_in(proto):
@@ -128,8 +131,6 @@ def _options(threads: int | None, profile_to: Path | None) -> Any:
     # Following the file's order frees activations early; a memory pattern would hold them all.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False
-    # Idle workers of one session would spin on the cores that the next one needs.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_to is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
     return options

@@ -13,7 +13,7 @@ from .session import Binding, Session, runtime_errors
 
 # On the CPU a piece's temporaries stay in the core's cache, so that a dozen nodes cost about
 # one pass over memory. On a GPU fewer launches matter more.
-PIECE_SIZES = {"cpu": 1 << 15, "cuda": 1 << 24}
+PIECE_SIZES = {"cpu": 1 << 16, "cuda": 1 << 24}
 _LEAST_PIECES_PER_THREAD = 4
 
 

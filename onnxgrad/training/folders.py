@@ -18,16 +18,17 @@ from ..graph.loading import ModelLike, PathLike, load
 from ..graph.model import Model
 from ..graph.names import quoted
 from ..graph.saving import save
-from ..graph.types import FLOATS, Array, Type
+from ..graph.types import FLOATS, Array
 from ..graph.weights import find_ties, find_weights
 from ..objectives.objective import total_of
 from .adapting import adapt_again
-from .optimizers import SLOT_NAMES, Optimizer, clipping_factor
+from .evaluating import model_outputs
+from .optimizers import SLOT_NAMES, Optimizer
 from .plan import Plan
-from .programs import model_outputs
 from .schedules import Schedule
 from .state import State
 from .tensorfile import FORMAT, check_format, fingerprint, read_tensors, write_tensors
+from .whole_step import whole_step
 
 MANIFEST, STATE = "manifest.json", "state.safetensors"
 
@@ -77,39 +78,27 @@ def _step_graph(
 ) -> tuple[Model, dict[str, Array], dict[str, Any]]:
     forward = plan.trace(True, device)
     op, interface, names = forward.engine.op, forward.interface, forward.names
-    batch, loss = list(interface.inputs), total_of(forward.terms)
+    batch, step = list(interface.inputs), whole_step(plan, forward, optimizer, clip_norm)
     is_own = [each.kind for each in plan.losses] == ["loss"] and plan.losses[0].weight == 1
     loss_name = "loss" if is_own else names.claim("loss")
-    found = plan.gradients(forward, loss)
-    gradients = {
-        name: op.zeros_like(forward.state[name]) if g is None else g for name, g in found.items()
-    }
+    for counter, value in zip(forward.counters, (step.step, op.scalar(0)), strict=True):
+        op.replace(counter, value)
 
-    step, first_row = forward.counters
-    op.replace(first_row, op.scalar(0))
-    rate = op.placeholder(Type(plan.dtype, ()))
     step_name, rate_name = names.claim("step"), names.claim("learning_rate")
-    interface.inputs |= forward.state | {step_name: step, rate_name: rate}
+    interface.inputs |= forward.state | {step_name: step.step, rate_name: step.rate}
+    successors = step.next_weights | forward.next_statistics | {step_name: step.step + 1}
     arrays = state.values()
     arrays[step_name] = np.array(state.step, np.int64)
     arrays[rate_name] = np.array(optimizer.rate_after(state.step), plan.dtype)
-    successors = {step_name: step + 1, **forward.next_statistics}
-    kept = {slot: state.layout.read(buffer) for slot, buffer in state.slots.items()}
-    with op.named("update"):
-        clock = optimizer.clock(op, rate, step)
-        if clip_norm is not None:
-            squares = (op.ReduceSumSquare(g, keepdims=0) for g in gradients.values())
-            factor = clipping_factor(op, op.Sqrt(op.Sum(*squares)), clip_norm)
-            gradients = {name: g * factor for name, g in gradients.items()}
-        for name, g in gradients.items():
-            w, labels = forward.state[name], {slot: names.claim(f"{name}.{slot}") for slot in kept}
-            old = {slot: op.placeholder(w.type) for slot in kept}
-            successors[name], new = optimizer.update(op, w, g, old, clock)
-            for slot, label in labels.items():
-                interface.inputs[label], successors[label] = old[slot], new[slot]
-                arrays[label] = kept[slot][name]
+    for slot, buffer in state.slots.items():
+        for weight, array in state.layout.read(buffer).items():
+            name = names.claim(f"{weight}.{slot}")
+            interface.inputs[name], arrays[name] = step.slots[slot][weight], array
+            successors[name] = step.next_slots[slot][weight]
     feedback = {name: names.claim(f"{name}_next") for name in successors}
-    interface.outputs = {loss_name: loss} | {feedback[name]: y for name, y in successors.items()}
+    interface.outputs = {loss_name: step.loss} | {
+        feedback[name]: y for name, y in successors.items()
+    }
     manifest = {
         "batch": batch,
         "loss": loss_name,

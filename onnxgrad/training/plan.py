@@ -110,6 +110,11 @@ class Plan:
             found = engine.gradients([(loss, engine.op.full_like(loss, 1))], wrt)
         return dict(zip(self.weights, found, strict=True))
 
+    def dense_gradients(self, forward: Pass, loss: Tensor) -> dict[str, Tensor]:
+        """Zeros for a weight in a branch that the batch's shapes rule out."""
+        op, found = forward.engine.op, self.gradients(forward, loss)
+        return {n: op.zeros_like(forward.state[n]) if g is None else g for n, g in found.items()}
+
     def checked(self) -> tuple[Plan, Pass]:
         """Differentiate once, to report every problem now and drop what the loss cannot reach."""
         forward = self.trace(training=True, quiet=False)

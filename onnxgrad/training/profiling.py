@@ -34,7 +34,7 @@ def profile_step(stepper: Stepper, batch: Batch) -> list[Timing]:
             stepper.plan, stepper.state, spec, shapes, stepper.threads, Path(folder) / "profile"
         )
         for _ in range(_WARM_UP_RUNS + _MEASURED_RUNS):
-            program.run(parts[0], spec.shares(parts[0], batch), 0)
+            program.run(parts[0], spec.shares(parts[0], batch))
         # onnxruntime does not escape the names that it writes.
         lines = program.session.end_profiling().read_text("utf-8", "replace").splitlines()
     microseconds: Counter[str] = Counter()

@@ -1,32 +1,81 @@
-"""The trainer's sessions: gradients for a batch shape, and evaluation."""
+"""The sessions that train on batches of one shape, or of any."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from ..graph.builder import Builder
 from ..graph.exporting import export
 from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
-from ..objectives.objective import Term
-from ..runtime.buffers import Buffer
+from ..runtime.blocking import block_depthwise_convolutions
+from ..runtime.buffers import Buffer, View
+from ..runtime.providers import CPU
 from ..runtime.session import Session
-from .batches import Batch, BatchSpec, Part
-from .plan import Pass, Plan, Shapes
+from .batches import BatchSpec, Part
+from .plan import Plan, Shapes
 from .state import State
+from .updating import Updater
+from .whole_step import whole_step
 
 
-def _shared_loss(forward: Pass, dtype: np.dtype[np.generic]) -> tuple[str, Tensor]:
-    """The loss, with each term scaled by an input: this part's share of the batch."""
-    op, name = forward.engine.op, forward.names.claim("shares")
-    shares = forward.interface.inputs[name] = op.placeholder(Type(FLOAT64, (len(forward.terms),)))
-    scaled = (
-        op.cast(term.value, dtype) * op.cast(op.Gather(shares, index), dtype)
-        for index, term in enumerate(forward.terms)
-    )
-    return name, op.Sum(*scaled)
+class _BoundGraph:
+    """A training pass whose state and results are tied to buffers."""
+
+    def __init__(self, plan: Plan, state: State, spec: BatchSpec, shapes: Shapes | None) -> None:
+        self._state, self._spec = state, spec
+        self.forward = forward = plan.trace(True, state.layout.provider.device, shapes)
+        inputs = forward.interface.inputs
+        self._targets = {n: x.type for n, x in inputs.items() if n not in spec.model_inputs}
+        self._counters = [self.fed(x) for x in forward.counters if forward.is_random]
+        inputs |= forward.state
+        self._inputs = state.inputs()
+        self._outputs: dict[str, View] = {}
+        self.write(forward.next_statistics, state.statistics_layout.views(state.next_statistics))
+
+    def fed(self, x: Tensor) -> str:
+        name = self.forward.names.claim("input")
+        self.forward.interface.inputs[name] = x
+        return name
+
+    def read(self, values: Mapping[str, Tensor], places: Mapping[str, View]) -> None:
+        self._inputs |= {self.fed(x): places[key] for key, x in values.items()}
+
+    def write(self, values: Mapping[str, Tensor], places: Mapping[str, View]) -> None:
+        for key, y in values.items():
+            name = self.forward.names.claim("result")
+            self.forward.interface.outputs[name], self._outputs[name] = y, places[key]
+
+    def scalar(self, y: Tensor) -> Buffer:
+        layout = self._state.layout
+        buffer = Buffer(1, layout.dtype, layout.provider)
+        self.write({"": self.forward.engine.op.cast(y, layout.dtype)}, {"": buffer.view(0, ())})
+        return buffer
+
+    def start(
+        self, threads: int | None, profile_to: Path | None = None, alone: bool = False
+    ) -> None:
+        op, interface, provider = (
+            self.forward.engine.op,
+            self.forward.interface,
+            self._state.layout.provider,
+        )
+        if provider.name == CPU:
+            block_depthwise_convolutions(op, interface.outputs.values())
+        self.session = Session(export(op, interface), provider, threads, profile_to, alone)
+        self._binding = self.session.bind(self._inputs, self._outputs)
+        del self.forward
+
+    def run(self, part: Part, more: Mapping[str, Array]) -> None:
+        feeds = {**part.arrays, **more}
+        for name, of in self._targets.items():  # only now are all of a target's sizes known
+            feeds[name] = self._spec.fitted_target(name, feeds[name], of)
+        for name, count in zip(self._counters, (self._state.batches, part.first_row), strict=False):
+            feeds[name] = np.array(count, INT64)
+        self._binding.run_on(feeds)
 
 
 class GradientProgram:
@@ -41,108 +90,63 @@ class GradientProgram:
         threads: int | None,
         profile_to: Path | None = None,
     ) -> None:
-        provider = state.layout.provider
-        forward = plan.trace(True, provider.device, shapes)
-        op, interface, names = forward.engine.op, forward.interface, forward.names
-        self._spec = spec
-        self._targets = {
-            n: x.type for n, x in interface.inputs.items() if n not in spec.model_inputs
-        }
-        self._shares, loss = _shared_loss(forward, plan.dtype)
-        self._counters = [names.claim("counter") for _ in forward.counters] * forward.is_random
-        interface.inputs |= forward.state | dict(
-            zip(self._counters, forward.counters, strict=False)
-        )
+        graph = self._graph = _BoundGraph(plan, state, spec, shapes)
+        op, terms = graph.forward.engine.op, graph.forward.terms
+        shares = op.placeholder(Type(FLOAT64, (len(terms),)))  # the part's weight in each term
+        self._shares = graph.fed(shares)
+        scaled = [
+            op.cast(term.value, plan.dtype) * op.cast(op.Gather(shares, index), plan.dtype)
+            for index, term in enumerate(terms)
+        ]
+        loss = op.Sum(*scaled)
+        self._loss = graph.scalar(loss)
+        graph.write(plan.dense_gradients(graph.forward, loss), state.layout.views(state.gradients))
+        graph.start(threads, profile_to)
+        self.session = graph.session
 
-        self._loss = Buffer(1, plan.dtype, provider)
-        results = [(loss, self._loss.view(0, ()))]
-        places = state.layout.views(state.gradients)
-        for name, g in plan.gradients(forward, loss).items():
-            results.append((op.zeros_like(forward.state[name]) if g is None else g, places[name]))
-        places = state.statistics_layout.views(state.next_statistics)
-        results += [(value, places[name]) for name, value in forward.next_statistics.items()]
-        outputs = {names.claim("result"): pair for pair in results}
-        interface.outputs = {name: value for name, (value, _) in outputs.items()}
-        self.session = Session(export(op, interface), provider, threads, profile_to)
-        self._binding = self.session.bind(
-            state.inputs(), {n: view for n, (_, view) in outputs.items()}
-        )
-
-    def run(self, part: Part, shares: Array, batches_seen: int) -> float:
-        feeds = {**part.arrays, self._shares: shares}
-        for name, of in self._targets.items():  # only now are all of a target's sizes known
-            feeds[name] = self._spec.fitted_target(name, feeds[name], of)
-        for name, count in zip(self._counters, (batches_seen, part.first_row), strict=False):
-            feeds[name] = np.array(count, INT64)
-        self._binding.run_on(feeds)
+    def run(self, part: Part, shares: Array) -> float:
+        self._graph.run(part, {self._shares: shares})
         return float(self._loss.read()[0])
 
 
-class EvaluationProgram:
-    """Each term's loss, then the right and the counted predictions."""
+class WholeStepProgram:
+    """Gradients and update in one run, for models so small that waking threads would dominate.
 
-    def __init__(self, plan: Plan, state: State, threads: int | None) -> None:
-        forward = plan.trace(False, state.layout.provider.device)
-        op, interface = forward.engine.op, forward.interface
-        counts = next(filter(None, (_hits(op, term) for term in forward.terms)), [op.scalar(0)] * 2)
-        figures = [
-            op.Unsqueeze(op.cast(x, FLOAT64), [0])
-            for x in (*(t.value for t in forward.terms), *counts)
-        ]
-        self._output = forward.names.claim("figures")
-        interface.inputs |= forward.state
-        interface.outputs = {self._output: op.Concat(*figures, axis=0)}
-        session = Session(export(op, interface), state.layout.provider, threads)
-        self._binding = session.bind(state.inputs(), {})
+    The next state goes to spare buffers, and is copied back only if all is finite.
+    """
 
-    def run(self, arrays: Batch) -> Array:
-        figures: Array = self._binding.run_on(arrays, [self._output])[self._output]
-        return figures
+    def __init__(
+        self,
+        plan: Plan,
+        state: State,
+        spec: BatchSpec,
+        shapes: Shapes | None,
+        threads: int | None,
+        updater: Updater,
+    ) -> None:
+        self._state, self._optimizer, layout = state, updater.optimizer, state.layout
+        graph = self._graph = _BoundGraph(plan, state, spec, shapes)
+        step = whole_step(plan, graph.forward, updater.optimizer, updater.clip_norm)
+        self._step, self._rate = graph.fed(step.step), graph.fed(step.rate)
+        self._loss, self._norm = graph.scalar(step.loss), graph.scalar(step.norm)
+        successors = [(state.weights, step.next_weights)]
+        for slot, buffer in state.slots.items():
+            graph.read(step.slots[slot], layout.views(buffer))
+            successors.append((buffer, step.next_slots[slot]))
+        self._spares = [(buffer, layout.buffer()) for buffer, _ in successors]
+        for (_, values), (_, spare) in zip(successors, self._spares, strict=True):
+            graph.write(values, layout.views(spare))
+        graph.start(threads, alone=True)
 
+    def run(self, part: Part) -> float | None:
+        """The loss, or None if it or a gradient is not finite."""
+        step, dtype = self._state.step, self._state.layout.dtype
+        rate = np.array(self._optimizer.rate_after(step), dtype)
+        self._graph.run(part, {self._step: np.array(step, INT64), self._rate: rate})
+        loss = float(self._loss.read()[0])
+        return loss if math.isfinite(loss) and math.isfinite(self._norm.read()[0]) else None
 
-def _hits(op: Builder, term: Term) -> list[Tensor] | None:
-    loss, scores, target = term.loss, term.prediction, term.target
-    if target is None:
-        return None
-    if loss.kind == "bce_with_logits":
-        right = op.Equal(scores > 0, target > 0.5)
-        return [op.sum(op.cast(right, INT64)), op.Size(target)]
-    if not loss.takes_labels and loss.kind != "cross_entropy":
-        return None
-    labels = target if loss.takes_labels else op.ArgMax(target, axis=-1, keepdims=0)
-    counted = ~op.Equal(labels, loss.ignore_index)
-    right = counted & op.Equal(op.ArgMax(scores, axis=-1, keepdims=0), labels)
-    return [op.sum(op.cast(mask, INT64)) for mask in (right, counted)]
-
-
-def model_outputs(plan: Plan, forward: Pass) -> dict[str, Tensor]:
-    """The model's outputs in the types that its file declares."""
-    op, outputs = forward.engine.op, {}
-    for entry in plan.model.proto.graph.output:
-        y, declared = forward.values[entry.name], entry.type.tensor_type.elem_type
-        outputs[entry.name] = op.Cast(y, to=declared) if y.is_float and declared else y
-    return outputs
-
-
-class PredictionProgram:
-    def __init__(self, plan: Plan, state: State, threads: int | None) -> None:
-        forward = plan.trace(False, state.layout.provider.device)
-        interface = forward.interface
-        interface.inputs = {
-            x.name: interface.inputs[x.name] for x in plan.model.inputs
-        } | forward.state
-        interface.outputs = model_outputs(plan, forward)
-        self._state = state
-        self._session = Session(
-            export(forward.engine.op, interface), state.layout.provider, threads
-        )
-        # A binding takes only tensors of numbers, and a classifier may give text or maps.
-        values = [*interface.inputs.values(), *interface.outputs.values()]
-        plain = all(y.dtype.kind in "biuf" and not y.type.sequence for y in values)
-        self._binding = self._session.bind(state.inputs(), {}) if plain else None
-
-    def run(self, arrays: Batch) -> dict[str, Array]:
-        if self._binding is None:
-            return self._session.run(arrays | self._state.values())
-        results = self._binding.run_on(arrays, self._session.outputs)
-        return {name: np.array(y) for name, y in results.items()}
+    def commit(self) -> None:
+        for buffer, spare in self._spares:
+            buffer.write(spare.read())
+        self._state.step += 1

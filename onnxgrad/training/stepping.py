@@ -16,14 +16,15 @@ from ..errors import DataError, NonFiniteError
 from ..graph.names import quoted
 from .batches import Batch, BatchSpec, Part
 from .group import Group
-from .plan import Plan
-from .programs import GradientProgram
+from .plan import Plan, Shapes
+from .programs import GradientProgram, WholeStepProgram
 from .state import State
 from .updating import Accumulator, Updater
 
 # The first shapes seen get a session of their own, and later ones share a general one. The
 # list is never reordered and is checkpointed, since the two kinds round differently.
 MOST_SPECIALIZED = 2
+MOST_WHOLE_STEP_VALUES, _MOST_WHOLE_STEP_WEIGHTS = 1 << 19, 24
 
 Signature = tuple[tuple[int, ...], ...]
 
@@ -60,6 +61,13 @@ class Stepper:
         self.specialized: list[Signature] = []
         self.update_seconds: float | None = None
         self._programs: dict[Signature | None, GradientProgram] = {}
+        self._whole_steps: dict[Signature | None, WholeStepProgram] = {}
+        small = (
+            state.weights.size <= MOST_WHOLE_STEP_VALUES
+            and len(plan.weights) <= _MOST_WHOLE_STEP_WEIGHTS
+        )
+        on_cpu = state.layout.provider.memory == "cpu"
+        self._takes_whole_steps = small and on_cpu and accumulate == group.size == 1
 
     @cached_property
     def accumulated(self) -> Accumulator:
@@ -73,19 +81,25 @@ class Stepper:
     def restart(self, plan: Plan, specialized: list[Signature]) -> None:
         if plan.seed != self.plan.seed or specialized[: len(self.specialized)] != self.specialized:
             self._programs.clear()
+            self._whole_steps.clear()
         self.plan, self.specialized = plan, specialized
 
     def step(self, batch: Batch) -> float:
-        state = self.state
-        loss = self._gradients(batch)
+        state, parts = self.state, list(self.spec.parts(batch, self.group.rank, self.group.size))
+        if self._takes_whole_steps and len(parts) == 1 and not state.pending:
+            program = self._whole_step_program(self._key(parts[0]))
+            if (quick_loss := program.run(parts[0])) is not None:
+                with interrupts_deferred():
+                    program.commit()
+                    self._count_batch()
+                return quick_loss
+        loss = self._gradients(parts, batch)
         started = time.perf_counter()
         norm = self._updater.gradient_norm()
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise self._non_finite(loss, batch)
         with interrupts_deferred():
-            if state.statistics.size:
-                state.statistics.write(state.next_statistics.read())
-            state.batches += 1
+            self._count_batch()
             if self.accumulate == 1 and not state.pending:
                 self._updater.update(norm, 1)
             else:
@@ -96,6 +110,11 @@ class Stepper:
         self.update_seconds = time.perf_counter() - started
         return loss
 
+    def _count_batch(self) -> None:
+        if self.state.statistics.size:
+            self.state.statistics.write(self.state.next_statistics.read())
+        self.state.batches += 1
+
     def flush(self) -> None:
         """Update from the batches accumulated so far, however few."""
         if self.state.pending:
@@ -104,10 +123,9 @@ class Stepper:
                 self._updater.update(self._updater.gradient_norm(), self.state.pending)
                 self.state.pending = 0
 
-    def _gradients(self, batch: Batch) -> float:
+    def _gradients(self, parts: list[Part], batch: Batch) -> float:
         """Leave the whole batch's gradients and statistics in the state, and return its loss."""
         state, group, rows = self.state, self.group, self.spec.rows(batch)
-        parts = list(self.spec.parts(batch, group.rank, group.size))
         if group.size == 1 and len(parts) == 1:
             return self._run(parts[0], batch)
         loss, statistics = 0.0, np.zeros(state.statistics.size)
@@ -130,19 +148,29 @@ class Stepper:
         return float(sum(losses))
 
     def _run(self, part: Part, batch: Batch) -> float:
-        return self._program(part).run(part, self.spec.shares(part, batch), self.state.batches)
+        return self._gradient_program(self._key(part)).run(part, self.spec.shares(part, batch))
 
-    def _program(self, part: Part) -> GradientProgram:
+    def _key(self, part: Part) -> Signature | None:
         signature = tuple(part.arrays[name].shape for name in self.spec.model_inputs)
         if signature not in self.specialized and len(self.specialized) < MOST_SPECIALIZED:
             self.specialized.append(signature)
-        key = signature if signature in self.specialized else None
+        return signature if signature in self.specialized else None
+
+    def _setting(
+        self, key: Signature | None
+    ) -> tuple[Plan, State, BatchSpec, Shapes | None, int | None]:
+        shapes = None if key is None else dict(zip(self.spec.model_inputs, key, strict=True))
+        return self.plan, self.state, self.spec, shapes, self.threads
+
+    def _gradient_program(self, key: Signature | None) -> GradientProgram:
         if key not in self._programs:
-            shapes = None if key is None else dict(zip(self.spec.model_inputs, key, strict=True))
-            self._programs[key] = GradientProgram(
-                self.plan, self.state, self.spec, shapes, self.threads
-            )
+            self._programs[key] = GradientProgram(*self._setting(key))
         return self._programs[key]
+
+    def _whole_step_program(self, key: Signature | None) -> WholeStepProgram:
+        if key not in self._whole_steps:
+            self._whole_steps[key] = WholeStepProgram(*self._setting(key), self._updater)
+        return self._whole_steps[key]
 
     def _non_finite(self, loss: float, batch: Batch) -> NonFiniteError:
         gradients = self.state.layout.read(self.state.gradients)

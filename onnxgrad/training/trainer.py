@@ -26,6 +26,7 @@ from .adapting import Adapted, adapt
 from .batches import BatchSpec
 from .checkpoints import read_checkpoint, write_checkpoint
 from .data import Dataset
+from .evaluating import EvaluationProgram, PredictionProgram
 from .fitting import Fit
 from .folders import with_tied_copies, write_folder
 from .group import group_for
@@ -35,7 +36,6 @@ from .lora import LoRA
 from .optimizers import AdamW, Optimizer, optimizer_named
 from .plan import Plan
 from .profiling import Timing, profile_step
-from .programs import EvaluationProgram, PredictionProgram
 from .selection import choose_weights, running_statistics
 from .state import Layout, State
 from .stepping import Stepper

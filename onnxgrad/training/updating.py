@@ -50,6 +50,10 @@ def _taken(x: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {"new_g": moved, "new_total": moved - moved}
 
 
+def _sum_of_squares(x: Tensor) -> Tensor:
+    return x.tracer.emit("ReduceSumSquare", x, keepdims=0)[0]
+
+
 def _nothing(piece: int) -> dict[str, View]:
     return {}
 
@@ -75,8 +79,8 @@ class Updater:
         averages: bool,
         threads: int | None,
     ) -> None:
-        self._state, self._optimizer, self._threads = state, optimizer, threads
-        self._clip_norm, self._averages = clip_norm, averages
+        self._state, self.optimizer, self._threads = state, optimizer, threads
+        self.clip_norm, self._averages = clip_norm, averages
         self._squares = Buffer(
             len(pieces_of(state.weights)), state.layout.dtype, state.layout.provider
         )
@@ -89,14 +93,14 @@ class Updater:
     @cached_property
     def _measure(self) -> Sweep:
         vectors = {"g": self._state.gradients}
-        graph = _graph(self._state, vectors, lambda x: {"square": x["g"] @ x["g"]})
+        graph = _graph(self._state, vectors, lambda x: {"square": _sum_of_squares(x["g"])})
         return Sweep(graph, vectors, lambda i: {"square": self._squares.view(i, ())}, self._threads)
 
     def update(self, norm: float, batches: int) -> None:
         """One update from the sum of the gradients of so many batches."""
         scalars_from, scalars, sweep = self._update
         step = self._state.step
-        given = {"lr": self._optimizer.rate_after(step), "norm": norm, "scale": 1 / batches}
+        given = {"lr": self.optimizer.rate_after(step), "norm": norm, "scale": 1 / batches}
         feeds = {name: np.array(value, FLOAT64) for name, value in given.items()}
         found = scalars_from.run(feeds | {"step": np.array(step, INT64)})
         scalars.write(np.repeat(list(found.values()), _SCALAR_SPACING))
@@ -115,12 +119,12 @@ class Updater:
         old = {name: op.placeholder(piece) for name in vectors}
 
         g, scale = old["g"], given["scale"]
-        if self._clip_norm is not None:
-            scale *= clipping_factor(op, given["norm"] * scale, self._clip_norm)
-        if self._averages or self._clip_norm is not None:
+        if self.clip_norm is not None:
+            scale *= clipping_factor(op, given["norm"] * scale, self.clip_norm)
+        if self._averages or self.clip_norm is not None:
             g *= op.cast(scale, dtype)
-        clock = self._optimizer.clock(op, given["lr"], given["step"])
-        w, slots = self._optimizer.update(op, old["w"], g, old, clock)
+        clock = self.optimizer.clock(op, given["lr"], given["step"])
+        w, slots = self.optimizer.update(op, old["w"], g, old, clock)
         new = {"w": w, **slots}
 
         long = [node for node in ancestors(new.values(), op.scope) if node.outputs[0].shape != ()]
