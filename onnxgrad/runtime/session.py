@@ -42,16 +42,14 @@ class Session:
         provider: Provider | None = None,
         threads: int | None = None,
         profile_to: Path | None = None,
-        runs_alone: bool = False,
+        small: bool = False,
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"threads must be at least 1, not {threads}")
         self.provider = provider or Provider()
         self.inputs = [entry.name for entry in model.inputs]
         self.outputs = model.outputs
-        options = _options(threads, profile_to)
-        if not runs_alone:  # idle workers would spin on the cores that the next session needs
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+        options = _options(threads, profile_to, small)
         proto, self._shared = model.copy_of_proto(), {}
         main = {tensor.name for tensor in proto.graph.initializer}
         for tensor, stored in model.stubs_in(proto):
@@ -124,13 +122,16 @@ class Binding:
         return dict(zip(fetched, results, strict=True))
 
 
-def _options(threads: int | None, profile_to: Path | None) -> Any:
+def _options(threads: int | None, profile_to: Path | None, small: bool) -> Any:
+    """`small` is for a quick graph that runs again and again with nothing in between."""
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or 0
     # Following the file's order frees activations early; a memory pattern would hold them all.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = False
+    options.enable_mem_pattern = small
+    if not small:  # idle workers would spin on the cores that the next session needs
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_to is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
     return options

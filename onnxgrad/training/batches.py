@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class BatchSpec:
     targets: list[Target]
     with_rows: list[str]
     fixed_rows: int | None  # the only batch size that the model takes
+    _last_fitting: dict[bool, object] = field(default_factory=dict)
 
     @staticmethod
     def of(forward: Pass, model_inputs: Sequence[str]) -> BatchSpec:
@@ -75,11 +76,21 @@ class BatchSpec:
         return dict(zip(names, values, strict=True))
 
     def conformed(self, given: Any, with_targets: bool = True) -> Batch:
+        """The arrays in the model's types. Labels are left to `check_labels`."""
         names = list(self.types) if with_targets else self.model_inputs
-        given, batch = self.named(given, names), {}
+        given = self.named(given, names)
+        batch = {name: as_array(name, given[name]) for name in names}
+        # Checking takes a twentieth of a small model's step, so a repeated form is let through.
+        if (form := _form_of(batch)) != self._last_fitting.get(with_targets):
+            batch = self._converted(batch)
+            self._last_fitting[with_targets] = form if form == _form_of(batch) else None
+        return batch
+
+    def _converted(self, given: Batch) -> Batch:
+        batch = {}
         sizes: dict[Dim, int] = {}
-        for name in names:
-            array, of = as_array(name, given[name]), self.types[name]
+        for name, array in given.items():
+            of = self.types[name]
             if of.shape and self.fixed_rows and name in self.with_rows and array.ndim:
                 of = of.with_shape((len(array), *of.shape[1:]))
             if name not in self.model_inputs:
@@ -90,8 +101,6 @@ class BatchSpec:
             sizes = {dim: size for dim, size in sizes.items() if not isinstance(dim, int)}
         if self.rows(batch) == 0:
             raise DataError("the batch is empty")
-        if with_targets:
-            self.check_labels(batch)
         return batch
 
     def fitted_target(self, name: str, array: Array, of: Type) -> Array:
@@ -114,7 +123,9 @@ class BatchSpec:
     def check_labels(self, batch: Mapping[str, Array]) -> None:
         for loss, name, classes in self.targets:
             labels = batch[name] if name and loss.takes_labels else None
-            if labels is None or labels.dtype.kind not in "biuf":
+            if labels is None or labels.dtype.kind not in "biuf" or not labels.size:
+                continue
+            if labels.min() >= 0 and labels.max() < (classes or np.inf):
                 continue
             wrong = (labels != loss.ignore_index) & ((labels < 0) | (labels >= (classes or np.inf)))
             if wrong.any():
@@ -177,3 +188,7 @@ class BatchSpec:
         whole = self.loss_weights(batch, self.rows(batch))
         shares: Array = self.loss_weights(part.arrays, part.rows) / np.where(whole > 0, whole, 1)
         return shares
+
+
+def _form_of(batch: Batch) -> object:
+    return [(array.dtype, array.shape, array.flags.c_contiguous) for array in batch.values()]

@@ -8,18 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import RunError
 from ..graph.exporting import export
 from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
+from ..objectives.objective import total_of
 from ..runtime.blocking import block_depthwise_convolutions
 from ..runtime.buffers import Buffer, View
 from ..runtime.providers import CPU
 from ..runtime.session import Session
-from .batches import BatchSpec, Part
+from .batches import Batch, BatchSpec, Part
 from .plan import Plan, Shapes
 from .state import State
 from .updating import Updater
-from .whole_step import whole_step
+
+_MOST_SMALL_INPUT = 1 << 16  # elements
 
 
 class _BoundGraph:
@@ -56,7 +59,7 @@ class _BoundGraph:
         return buffer
 
     def start(
-        self, threads: int | None, profile_to: Path | None = None, alone: bool = False
+        self, threads: int | None, profile_to: Path | None = None, small: bool = False
     ) -> None:
         op, interface, provider = (
             self.forward.engine.op,
@@ -65,17 +68,18 @@ class _BoundGraph:
         )
         if provider.name == CPU:
             block_depthwise_convolutions(op, interface.outputs.values())
-        self.session = Session(export(op, interface), provider, threads, profile_to, alone)
-        self._binding = self.session.bind(self._inputs, self._outputs)
+        self.session = Session(export(op, interface), provider, threads, profile_to, small)
+        self.binding = self.session.bind(self._inputs, self._outputs)
         del self.forward
 
-    def run(self, part: Part, more: Mapping[str, Array]) -> None:
-        feeds = {**part.arrays, **more}
+    def feeds(self, arrays: Batch, first_row: int) -> Batch:
+        feeds = dict(arrays)
         for name, of in self._targets.items():  # only now are all of a target's sizes known
-            feeds[name] = self._spec.fitted_target(name, feeds[name], of)
-        for name, count in zip(self._counters, (self._state.batches, part.first_row), strict=False):
+            if feeds[name].shape != of.shape:
+                feeds[name] = self._spec.fitted_target(name, feeds[name], of)
+        for name, count in zip(self._counters, (self._state.batches, first_row), strict=False):
             feeds[name] = np.array(count, INT64)
-        self._binding.run_on(feeds)
+        return feeds
 
 
 class GradientProgram:
@@ -105,14 +109,16 @@ class GradientProgram:
         self.session = graph.session
 
     def run(self, part: Part, shares: Array) -> float:
-        self._graph.run(part, {self._shares: shares})
+        feeds = self._graph.feeds(part.arrays, part.first_row)
+        self._graph.binding.run_on(feeds | {self._shares: shares})
         return float(self._loss.read()[0])
 
 
 class WholeStepProgram:
-    """Gradients and update in one run, for models so small that waking threads would dominate.
+    """Gradients and update in one run, for models so small that each call's overhead counts.
 
-    The next state goes to spare buffers, and is copied back only if all is finite.
+    The update is in place. That is safe because it waits for a gate that reads the loss and
+    every gradient, and the gate stops the run if one of those is not finite.
     """
 
     def __init__(
@@ -126,27 +132,42 @@ class WholeStepProgram:
     ) -> None:
         self._state, self._optimizer, layout = state, updater.optimizer, state.layout
         graph = self._graph = _BoundGraph(plan, state, spec, shapes)
-        step = whole_step(plan, graph.forward, updater.optimizer, updater.clip_norm)
-        self._step, self._rate = graph.fed(step.step), graph.fed(step.rate)
-        self._loss, self._norm = graph.scalar(step.loss), graph.scalar(step.norm)
-        successors = [(state.weights, step.next_weights)]
-        for slot, buffer in state.slots.items():
-            graph.read(step.slots[slot], layout.views(buffer))
-            successors.append((buffer, step.next_slots[slot]))
-        self._spares = [(buffer, layout.buffer()) for buffer, _ in successors]
-        for (_, values), (_, spare) in zip(successors, self._spares, strict=True):
-            graph.write(values, layout.views(spare))
-        graph.start(threads, alone=True)
+        op, loss = graph.forward.engine.op, total_of(graph.forward.terms)
+        self._loss_value = graph.scalar(loss).read()  # on the CPU, a view of the buffer
+        g = layout.joined(op, plan.dense_gradients(graph.forward, loss))
+        square = op.ReduceSumSquare(g, keepdims=0)
+        watched = [loss, square, *map(op.sum, graph.forward.next_statistics.values())]
+        total = op.Sum(*(op.cast(x, plan.dtype) for x in watched))
+        size = op.Gather(op.constant([[layout.size]]), op.cast(op.IsNaN(total - total), INT64))
 
-    def run(self, part: Part) -> float | None:
-        """The loss, or None if it or a gradient is not finite."""
-        step, dtype = self._state.step, self._state.layout.dtype
-        rate = np.array(self._optimizer.rate_after(step), dtype)
-        self._graph.run(part, {self._step: np.array(step, INT64), self._rate: rate})
-        loss = float(self._loss.read()[0])
-        return loss if math.isfinite(loss) and math.isfinite(self._norm.read()[0]) else None
+        ticks = Buffer(2, FLOAT64, layout.provider)
+        self._clock_values = ticks.read()
+        clock = {name: op.placeholder(Type(FLOAT64, ())) for name in ("lr", "step")}
+        graph.read(clock, {name: ticks.view(i, ()) for i, name in enumerate(clock)})
+        buffers = {"w": state.weights, **state.slots}
+        whole = {name: buffer.view(0, (layout.size,)) for name, buffer in buffers.items()}
+        old = {name: op.placeholder(g.type) for name in buffers}
+        graph.read(old, whole)
+        norm = op.Sqrt(op.cast(square, FLOAT64))
+        graph.write(
+            updater.next_state(op, old | {"g": op.reshape(g, size)}, clock | {"norm": norm}), whole
+        )
+        graph.start(
+            threads,
+            small=shapes is not None and sum(map(math.prod, shapes.values())) <= _MOST_SMALL_INPUT,
+        )
 
-    def commit(self) -> None:
-        for buffer, spare in self._spares:
-            buffer.write(spare.read())
-        self._state.step += 1
+    def run(self, batch: Batch) -> float | None:
+        """The loss, or None if the run stopped before it changed anything."""
+        state = self._state
+        self._clock_values[:] = self._optimizer.rate_after(state.step), state.step
+        feeds = self._graph.feeds(batch, 0)
+        # Counted first, because Ctrl-C during the run is raised as soon as the run is over.
+        state.step, state.batches = state.step + 1, state.batches + 1
+        try:
+            self._graph.binding.run_on(feeds)
+        except RunError:
+            state.step, state.batches = state.step - 1, state.batches - 1
+            return None
+        state.keep_statistics()
+        return float(self._loss_value[0])

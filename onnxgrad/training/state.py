@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from ..graph.builder import Builder
 from ..graph.types import Array, DType
+from ..graph.values import Tensor
 from ..runtime.buffers import Buffer, View
 from ..runtime.providers import Provider
 
@@ -31,6 +33,15 @@ class Layout:
         return {
             name: buffer.view(self._offsets[name], shape) for name, shape in self.shapes.items()
         }
+
+    def joined(self, op: Builder, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The tensors as one vector in this layout."""
+        parts = []
+        for name, shape in self.shapes.items():
+            parts.append(op.Reshape(tensors[name], [-1]))
+            if gap := -math.prod(shape) % _ALIGNMENT:
+                parts.append(op.full([gap], 0, self.dtype))
+        return op.Concat(*parts, axis=0)
 
     def _split(self, flat: Array) -> dict[str, Array]:
         return {
@@ -61,6 +72,10 @@ class State:
 
     def inputs(self) -> dict[str, View]:
         return self.layout.views(self.weights) | self.statistics_layout.views(self.statistics)
+
+    def keep_statistics(self) -> None:
+        if self.statistics.size:
+            self.statistics.write(self.next_statistics.read())
 
     def values(self) -> dict[str, Array]:
         return self.layout.read(self.weights) | self.statistics_layout.read(self.statistics)

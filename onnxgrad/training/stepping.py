@@ -24,7 +24,7 @@ from .updating import Accumulator, Updater
 # The first shapes seen get a session of their own, and later ones share a general one. The
 # list is never reordered and is checkpointed, since the two kinds round differently.
 MOST_SPECIALIZED = 2
-MOST_WHOLE_STEP_VALUES, _MOST_WHOLE_STEP_WEIGHTS = 1 << 19, 24
+MOST_WHOLE_STEP_VALUES = 1 << 19
 
 Signature = tuple[tuple[int, ...], ...]
 
@@ -62,12 +62,11 @@ class Stepper:
         self.update_seconds: float | None = None
         self._programs: dict[Signature | None, GradientProgram] = {}
         self._whole_steps: dict[Signature | None, WholeStepProgram] = {}
-        small = (
-            state.weights.size <= MOST_WHOLE_STEP_VALUES
-            and len(plan.weights) <= _MOST_WHOLE_STEP_WEIGHTS
-        )
+        small = state.weights.size <= MOST_WHOLE_STEP_VALUES
         on_cpu = state.layout.provider.memory == "cpu"
-        self._takes_whole_steps = small and on_cpu and accumulate == group.size == 1
+        # A built-in loss stops the run on a bad label, and the ordinary path then explains it.
+        guarded = all(isinstance(loss.kind, str) or not loss.takes_labels for loss in plan.losses)
+        self._takes_whole_steps = small and on_cpu and guarded and accumulate == group.size == 1
 
     @cached_property
     def accumulated(self) -> Accumulator:
@@ -85,21 +84,25 @@ class Stepper:
         self.plan, self.specialized = plan, specialized
 
     def step(self, batch: Batch) -> float:
-        state, parts = self.state, list(self.spec.parts(batch, self.group.rank, self.group.size))
-        if self._takes_whole_steps and len(parts) == 1 and not state.pending:
-            program = self._whole_step_program(self._key(parts[0]))
-            if (quick_loss := program.run(parts[0])) is not None:
-                with interrupts_deferred():
-                    program.commit()
-                    self._count_batch()
+        state, spec = self.state, self.spec
+        if (
+            self._takes_whole_steps
+            and not state.pending
+            and spec.fixed_rows in (None, spec.rows(batch))
+        ):
+            quick_loss = self._whole_step_program(self._key(batch)).run(batch)
+            if quick_loss is not None:
                 return quick_loss
+        spec.check_labels(batch)
+        parts = list(spec.parts(batch, self.group.rank, self.group.size))
         loss = self._gradients(parts, batch)
         started = time.perf_counter()
         norm = self._updater.gradient_norm()
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise self._non_finite(loss, batch)
         with interrupts_deferred():
-            self._count_batch()
+            state.keep_statistics()
+            state.batches += 1
             if self.accumulate == 1 and not state.pending:
                 self._updater.update(norm, 1)
             else:
@@ -109,11 +112,6 @@ class Stepper:
                     self.flush()
         self.update_seconds = time.perf_counter() - started
         return loss
-
-    def _count_batch(self) -> None:
-        if self.state.statistics.size:
-            self.state.statistics.write(self.state.next_statistics.read())
-        self.state.batches += 1
 
     def flush(self) -> None:
         """Update from the batches accumulated so far, however few."""
@@ -148,10 +146,12 @@ class Stepper:
         return float(sum(losses))
 
     def _run(self, part: Part, batch: Batch) -> float:
-        return self._gradient_program(self._key(part)).run(part, self.spec.shares(part, batch))
+        return self._gradient_program(self._key(part.arrays)).run(
+            part, self.spec.shares(part, batch)
+        )
 
-    def _key(self, part: Part) -> Signature | None:
-        signature = tuple(part.arrays[name].shape for name in self.spec.model_inputs)
+    def _key(self, batch: Batch) -> Signature | None:
+        signature = tuple(batch[name].shape for name in self.spec.model_inputs)
         if signature not in self.specialized and len(self.specialized) < MOST_SPECIALIZED:
             self.specialized.append(signature)
         return signature if signature in self.specialized else None

@@ -191,7 +191,9 @@ class Trainer:
         seen = False
         for given in dataset.batches():
             seen = True
-            for part in spec.parts(spec.conformed(given), group.rank, group.size):
+            batch = spec.conformed(given)
+            spec.check_labels(batch)
+            for part in spec.parts(batch, group.rank, group.size):
                 figures, own = (
                     self._evaluation.run(part.arrays),
                     spec.loss_weights(part.arrays, part.rows),

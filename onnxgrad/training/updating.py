@@ -80,7 +80,7 @@ class Updater:
         threads: int | None,
     ) -> None:
         self._state, self.optimizer, self._threads = state, optimizer, threads
-        self.clip_norm, self._averages = clip_norm, averages
+        self._clip_norm, self._averages = clip_norm, averages
         self._squares = Buffer(
             len(pieces_of(state.weights)), state.layout.dtype, state.layout.provider
         )
@@ -107,6 +107,17 @@ class Updater:
         sweep.run()
         self._state.step += 1
 
+    def next_state(
+        self, op: Builder, old: Mapping[str, Tensor], given: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """The successors of `w` and the slots, from those, `g` and the float64 scalars given."""
+        g, scale = old["g"], given["scale"] if self._averages else op.constant(1, FLOAT64)
+        if self._clip_norm is not None:
+            scale *= clipping_factor(op, given["norm"] * scale, self._clip_norm)
+        clock = self.optimizer.clock(op, given["lr"], given["step"])
+        w, slots = self.optimizer.update(op, old["w"], g * op.cast(scale, g.dtype), old, clock)
+        return {"w": w, **slots}
+
     @cached_property
     def _update(self) -> tuple[Session, Buffer, Sweep]:
         """The update in two graphs: its scalars, computed once, and the rest, piece by piece."""
@@ -118,15 +129,7 @@ class Updater:
         piece = Type(dtype, (Symbol.fresh(),))
         old = {name: op.placeholder(piece) for name in vectors}
 
-        g, scale = old["g"], given["scale"]
-        if self.clip_norm is not None:
-            scale *= clipping_factor(op, given["norm"] * scale, self.clip_norm)
-        if self._averages or self.clip_norm is not None:
-            g *= op.cast(scale, dtype)
-        clock = self.optimizer.clock(op, given["lr"], given["step"])
-        w, slots = self.optimizer.update(op, old["w"], g, old, clock)
-        new = {"w": w, **slots}
-
+        new = self.next_state(op, old, given)
         long = [node for node in ancestors(new.values(), op.scope) if node.outputs[0].shape != ()]
         read = dict.fromkeys(x for node in long for x in node.operands if x.shape == () and x.node)
         cut = {f"scalar{index}": x for index, x in enumerate(read)}

@@ -1,4 +1,4 @@
-"""A whole step as one graph: what export writes, and what the trainer runs for a small model."""
+"""A whole step as one graph: what export writes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from .plan import Pass, Plan
 @dataclass(frozen=True)
 class WholeStep:
     loss: Tensor
-    norm: Tensor  # of the gradient, before clipping
     step: Tensor  # a placeholder, like `rate` and `slots`
     rate: Tensor
     slots: dict[str, dict[str, Tensor]]  # by slot, then by weight
@@ -45,4 +44,4 @@ def whole_step(
             next_weights[name], new = optimizer.update(op, forward.state[name], g, old, clock)
             for slot in slots:
                 next_slots[slot][name] = new[slot]
-    return WholeStep(loss, norm, step, rate, slots, next_weights, next_slots)
+    return WholeStep(loss, step, rate, slots, next_weights, next_slots)
