@@ -23,12 +23,17 @@ trainer.fit(digits, epochs=3)
 with tempfile.TemporaryDirectory() as folder:
     trainer.save(Path(folder) / "trained.onnx")
     explain = onnxgrad.value_and_grad(
-        Path(folder) / "trained.onnx", of=["logits", "features"], wrt=["x", "features"], ties="split"
+        Path(folder) / "trained.onnx",
+        of=["logits", "features"],
+        wrt=["x", "features"],
+        ties="split",
     )
 
 # The seed of `logits` picks each image's own class. `features` is listed only for its value.
 no_pull = np.zeros((len(images), 32, 8, 8))
-values, gradients = explain({"x": images, "logits_seed": np.eye(10)[labels], "features_seed": no_pull})
+values, gradients = explain(
+    {"x": images, "logits_seed": np.eye(10)[labels], "features_seed": no_pull}
+)
 importance = gradients["features"].mean(axis=(2, 3), keepdims=True)
 pictures = {
     "digit": (images[:, 0], "gray_r"),

@@ -47,7 +47,9 @@ def check_client(site, *command):
     data = dict(np.load(site / "train.npz"))
     trainer = onnxgrad.Trainer(DIGITS, "cross_entropy", onnxgrad.AdamW(3e-3))
     starts = range(0, len(data["x"]), 32)
-    expected = [trainer.step({n: a[start : start + 32] for n, a in data.items()}) for start in starts]
+    expected = [
+        trainer.step({n: a[start : start + 32] for n, a in data.items()}) for start in starts
+    ]
     np.testing.assert_allclose(json.loads(output_of(*command)), expected, rtol=2e-3)
     onnxgrad.apply_state(DIGITS, site / "digits/trained.safetensors", site / "trained.onnx")
     logits = run(site / "trained.onnx", x=data["x"][:8])["logits"]
@@ -55,7 +57,9 @@ def check_client(site, *command):
 
 
 def test_plain_python_client(site):
-    check_client(site, sys.executable, EXAMPLES / "plain_client.py", site / "digits", site / "train.npz")
+    check_client(
+        site, sys.executable, EXAMPLES / "plain_client.py", site / "digits", site / "train.npz"
+    )
 
 
 @needs_node
@@ -83,7 +87,13 @@ def test_page_trains_in_a_browser(site, tmp_path):
     ).split()
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     with serving(site) as address:
-        command = ["chromium", *flags, f"--user-data-dir={tmp_path}", "--remote-debugging-port=0", address]
+        command = [
+            "chromium",
+            *flags,
+            f"--user-data-dir={tmp_path}",
+            "--remote-debugging-port=0",
+            address,
+        ]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as browser:
             watchdog = threading.Timer(120, browser.kill)
             watchdog.start()

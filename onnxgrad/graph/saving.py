@@ -75,8 +75,9 @@ def save(model: Model, path: PathLike) -> list[Path]:
     try:
         with written_aside(path) as aside:
             aside.write_bytes(proto.SerializeToString())
-    except RunError:
-        data_path.unlink(missing_ok=True)
+    except BaseException:
+        if data_path not in _data_files_of(path):  # unless the rename had just gone through
+            data_path.unlink(missing_ok=True)
         raise
     for old in superseded:
         old.unlink()
