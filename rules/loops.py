@@ -24,7 +24,8 @@ def loop(
     hoisted = [node for node in body.nodes if _can_hoist(node, tape, site)]
     products = [node for node in hoisted if node.op_type == "MatMul"]
     tape.record([*(_varying_operand(n) for n in hoisted), *(n.outputs[0] for n in products)])
-    read_inside = set(body.outputs)
+    # Only the held operand's gradient is hoisted, and the other may come from outside too.
+    read_inside = {*body.outputs, *map(_varying_operand, products)}
     for node in set(body.nodes) - set(hoisted):
         read_inside.update(node.sources if active.intersection(node.outputs) else ())
     shared = [x for x in body.captures if site.needs(x) and x in read_inside]

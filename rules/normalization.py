@@ -49,10 +49,13 @@ def _trailing_axes(x: Tensor, axis: int) -> list[int]:
 
 def _per_channel(op: Builder, parameter: Tensor, x: Tensor) -> Tensor:
     wide = op.cast(parameter, x.dtype)
+    if x.shape is None:
+        return op.reshape(wide, [op.dim(wide, 0), op.full(op.Shape(op.Shape(x)) - 2, 1, np.int64)])
     return op.Unsqueeze(wide, list(range(1, x.rank - 1))) if x.rank > 2 else wide
 
 
 def _channel_sums(op: Builder, x: Tensor) -> Tensor:
+    x = op.reshape(x, op.around(x, 1)) if x.shape is None else x
     return op.sum(op.sum(x, range(2, x.rank)), [0]) if x.rank > 1 else op.sum(x, [0], True)
 
 

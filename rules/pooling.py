@@ -1,7 +1,10 @@
 """Pools and their inverse."""
 
 import math
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from onnxgrad.rulekit import Builder, Cotangents, Outputs, RuleSet, Site, Size, Tensor
 
@@ -84,7 +87,8 @@ def _signed_power(op: Builder, x: Tensor, p: int) -> Tensor:
 
 @rules.vjp("GlobalAveragePool")
 def global_average_pool(op: Builder, g: Tensor, y: Tensor, x: Tensor) -> Cotangents:
-    area = op.scalar(op.count(x, range(2, x.rank)), op.widened(g).dtype)
+    size = op.around(x, 1)[2] if x.shape is None else op.count(x, range(2, x.rank))
+    area = op.scalar(size, op.widened(g).dtype)
     return op.expand_like(g * op.cast(op.Reciprocal(area), g.dtype), x)
 
 
@@ -102,9 +106,9 @@ def max_pool(
     if len(site.node.outputs) == 2 and not attributes["storage_order"]:
         indices = site.node.outputs[1]
     else:
-        values, indices = op.emit("MaxPool", x, outputs=2, **attributes | {"storage_order": 0})
-        if values.shape != y.shape and y.static_shape is not None:
-            values.type, indices.type = y.type, indices.type.with_shape(y.shape)
+        # A copy keeps the node's opset, on which the inferred size under ceil_mode depends.
+        both = replace(site.node, attributes=site.node.attributes | {"storage_order": 0}, name="")
+        values, indices = op.add(both, [y.type, replace(y.type, dtype=np.dtype(np.int64))])
         if len(site.node.outputs) == 1:
             op.replace(y, op.assume(values, y))
     # MaxUnpool would overwrite the sum where windows overlap.

@@ -16,6 +16,8 @@ def rows_product(op: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 @rules.vjp("MatMul")
 def mat_mul(op: Builder, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Cotangents:
+    if b.shape is None or (a.shape is None and b.rank > 2):
+        return _of_any_rank(op, g, a, b)
     if b.rank == 1:
         column = op.Unsqueeze(g, [-1])
         return column * b, op.reshape_like(rows_product(op, a, column), b)
@@ -26,6 +28,32 @@ def mat_mul(op: Builder, g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Cotangen
         return op.sum(row * b, [*range(b.rank - 2), -1]), op.Unsqueeze(a, [1]) * row
     da, db = g @ swap_last_axes(op, b), swap_last_axes(op, a) @ g
     return op.unbroadcast(da, a), op.unbroadcast(db, b)
+
+
+def _as_stack(op: Builder, x: Tensor, vector_is_column: bool) -> tuple[Tensor, Tensor]:
+    """The leading sizes of an operand of MatMul, and the two sizes of its matrices."""
+    shape = op.Shape(x)
+    last = op.slice(shape, 0, -2)
+    if vector_is_column:
+        return op.slice(shape, 0, 0, -2), op.Gather(op.vector([last, 1]), [0, 1])
+    return op.slice(shape, 0, 0, -2), op.Gather(op.vector([1, last]), [-2, -1])
+
+
+def _of_any_rank(op: Builder, g: Tensor, a: Tensor, b: Tensor) -> Cotangents:
+    """Transpose needs a rank, so matrices are transposed as a stack of rank 3."""
+    (a_batch, a_sizes), (b_batch, b_sizes) = _as_stack(op, a, False), _as_stack(op, b, True)
+
+    def transposed(x: Tensor, batch: Tensor, sizes: Tensor) -> Tensor:
+        stack = op.reshape(x, [op.ReduceProd(op.vector([1, batch])), sizes])
+        return op.reshape(swap_last_axes(op, stack), [batch, op.Gather(sizes, [1, 0])])
+
+    batch = op.Shape(op.Expand(op.full(a_batch, 0, g.dtype), b_batch))
+    g = op.reshape(g, [batch, op.Gather(a_sizes, [0]), op.Gather(b_sizes, [1])])
+    da, db = g @ transposed(b, b_batch, b_sizes), transposed(a, a_batch, a_sizes) @ g
+    return [
+        op.reshape_like(op.unbroadcast(dx, op.reshape(x, sizes)), x)
+        for dx, x, sizes in ((da, a, [a_batch, a_sizes]), (db, b, [b_batch, b_sizes]))
+    ]
 
 
 def _against_matrix(op: Builder, g: Tensor, a: Tensor, b: Tensor) -> Cotangents:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Tensor, Trip
+from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Tensor, Trip, UnsupportedError
 
 rules = RuleSet()
 
@@ -17,7 +17,10 @@ _MOST_LISTED = 1024
 def listed_split(
     op: Builder, x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int
 ) -> Tensor | None:
-    size = op.dim(x, axis)
+    # PyTorch writes unbind this way. onnxruntime drops the axis, though the specification keeps it.
+    unbinds = split is not None and split.shape == () and split.const == 1 and not keepdims
+    split, size = None if unbinds else split, op.dim(x, axis)
+    unlisted = op.SplitToSequence(x, axis=axis, keepdims=0) if unbinds else None
     if split is not None and split.static_shape:
         count, sizes = split.static_shape[0], op.cast(split, np.int64)
     elif isinstance(size, int) and (split is None or split.const is not None):
@@ -25,9 +28,9 @@ def listed_split(
         count = -(-size // chunk)
         sizes = op.vector([min(chunk, size - k * chunk) for k in range(min(count, _MOST_LISTED))])
     else:
-        return None
+        return unlisted
     if not 0 < count <= _MOST_LISTED:
-        return None
+        return unlisted
     parts = op.emit("Split", x, sizes, axis=axis, outputs=count)
     if split is None and not keepdims:
         parts = [op.Squeeze(part, [axis]) for part in parts]
@@ -109,6 +112,8 @@ def split_to_sequence(
     axis: int,
     keepdims: int,
 ) -> Cotangents:
+    if split is not None and split.shape == () and not keepdims:
+        raise UnsupportedError("runtimes disagree on keepdims=0 beside a chunk size")
     return op.ConcatFromSequence(g, axis=axis, new_axis=int(split is None and not keepdims))
 
 

@@ -291,3 +291,12 @@ def test_provably_equal_shapes_cost_no_run_time_sums():
         flat=ints(0, 0, -1),
     )
     assert not {"ReduceSum", "NonZero"} & set(operators_in(onnxgrad.add_gradients(model)))
+
+
+def test_gemm_takes_the_vector_that_squeeze_leaves_at_batch_one():
+    model = parse(
+        "g (float[n, 2, 1] x) => (float[n, 1] y) { s = Squeeze(x) y = Gemm(s, w) }",
+        w=floats([2], [3]),
+    )
+    found = run(onnxgrad.add_gradients(model, seed="ones"), x=floats([[5], [7]]))
+    assert_array_equal([found["x_grad"][0], found["w_grad"]], [[[2], [3]], [[5], [7]]])

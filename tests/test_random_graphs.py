@@ -27,6 +27,10 @@ STEPS = [
     "{y}_s = Shape({a}) {y}_f = Reshape({a}, last) {y} = Reshape({y}_f, {y}_s)",
     "{y}_w = Expand({a}, full) {y} = Gather({y}_w, picks)",
     "{y}_w = Expand({a}, full) {y}_t = Sin({y}_w) {y}_v = Expand({b}, full) {y} = MatMul({y}_t, {y}_v)",
+    "{y}_w = Expand({a}, full) {y}_v = Expand({b}, full) {y} = Loop(two, flag, {y}_w)"
+    " <body = l (int64 {y}_i, bool {y}_c, double[] {y}_s) => ({y}_g, {y}_n) {{"
+    " {y}_g = Identity({y}_c) {y}_m = MatMul({y}_w, {y}_v) {y}_r = Gather({y}_v, {y}_i)"
+    " {y}_p = Mul({y}_s, {y}_r) {y}_q = Add({y}_p, {y}_m) {y}_n = Tanh({y}_q) }}>",
     "{y} = If(flag) <then_branch = p () => ({y}_p) {{ {y}_p = Neg({a}) }},"
     " else_branch = q () => ({y}_q) {{ {y}_q = Add({a}, {b}) }}>",
     "{y} = Loop(two, flag, {a}) <body = l (int64 {y}_i, bool {y}_c, double[] {y}_s) => ({y}_g, {y}_n) {{"

@@ -88,3 +88,14 @@ def test_a_tied_embedding_gets_both_gradients_and_stays_tied(tmp_path):
         assert np.array_equal(saved["table"], saved["val_2"].T) == tie
     frozen = onnxgrad.Trainer(model, freeze="lm_head.weight")
     assert_array_equal(sorted(frozen.weights), ["layer.query.bias", "val_1"])
+
+
+def test_weights_that_the_exporter_merged_are_pointed_out():
+    model = parse(
+        """g (float[n, 4] x) => (float[n, 4] y) {
+            "second.weight" = Identity("first.weight")
+            h = LayerNormalization(x, "first.weight") y = LayerNormalization(h, "second.weight") }""",
+        **{"first.weight": np.ones(4, "f")},
+    )
+    with pytest.warns(onnxgrad.Notice, match="'second.weight' as copies"):
+        onnxgrad.Trainer(model, "mse")

@@ -17,6 +17,7 @@ from .control import Trip
 from .inference import FAILURES, infer
 from .model import Model, attribute_weights, opsets_of, standard, stub_index
 from .opsets import NEWEST_RUNNABLE_OPSET, restate
+from .ranks import with_implied_ranks
 from .scan import lower_batched_scan, lower_scan
 from .schemas import node_proto, read_attribute, schema_of
 from .stored import Stored
@@ -159,6 +160,7 @@ class Importer:
             inputs.pop()
         count = max((i + 1 for i, name in enumerate(proto.output) if name), default=1)
         node = Node(proto.op_type, tuple(inputs), attributes, domain, frame.opsets[domain], label)
+        node.inputs = with_implied_ranks(self.op, node)
         if not domain and (restated := restate(self.op, node, node.opset, count)) is not None:
             return restated
         offered = self._with_tensor_attributes(node, proto, frame)

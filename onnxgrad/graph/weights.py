@@ -62,7 +62,9 @@ _SETTINGS = {
 }
 _STRUCTURAL = ("Resize", "Dropout", "Range", "OneHot")  # their settings decide shapes or modes
 _QUANTIZED_OPERATOR = re.compile(r"QLinear|^Q[A-Z]|NBits|Integer|DynamicQuantize|Quantized|Bnb4")
-_PARAMETER_NAME = re.compile(r"weight|bias|kernel|gamma|beta|logit_scale|^[wb]\d*$", re.I)
+_PARAMETER_NAME = re.compile(
+    r"weight|bias|kernel|gamma|beta|logit_scale|temperature|\.alpha$|^[wb]\d*$", re.I
+)
 _BUFFER_NAME = re.compile(
     r"inv_freq|freqs_c|running_(mean|var)|moving_(mean|variance)|_cached|(^|[./_])(mask|eps|epsilon)$",
     re.I,

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Mapping
 
-from ..errors import UsageError
+from ..errors import Notice, UsageError
 from ..graph.model import Model
 from ..graph.names import Patterns, as_list, matches, quoted, spellings
 from ..graph.weights import Weight, aliases_of
 from .adapting import Adapted
+
+_MODULE_STATE = re.compile(r"\.(weight|bias|running_mean|running_var)$")
 
 
 def choose_weights(
@@ -37,7 +41,25 @@ def choose_weights(
             "there is nothing to train: name weights with `train` or add LoRA or a head;"
             " `onnxgrad inspect` shows why each is left frozen"
         )
+    _warn_of_merged_copies(model, chosen)
     return [name for name in weights if name in chosen]
+
+
+def _warn_of_merged_copies(model: Model, chosen: set[str]) -> None:
+    """PyTorch stores equal tensors once, as in a model that was never trained."""
+    copies = [
+        node.output[0]
+        for node in model.proto.graph.node
+        if node.op_type == "Identity"
+        and node.input[0] in chosen
+        and _MODULE_STATE.search(node.output[0])
+    ]
+    if copies:
+        message = (
+            f"the exporter stored {quoted(copies, 3)} as copies of weights of equal value, and they"
+            " will stay equal in training: export again after one step of training"
+        )
+        warnings.warn(message, Notice, stacklevel=5)
 
 
 def _trainable(

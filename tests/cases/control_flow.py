@@ -63,6 +63,11 @@ SCAN = """y, all = Scan(h, x) <num_scan_inputs=1, {} body = step (float[] s, flo
 }}>"""
 REVERSED = "scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[1], scan_output_directions=[1],"
 
+ENCODED = """e = Sin(x)
+y = Loop(n, "", h) <body = step (int64 i, bool go, float[] s) => (on, next) {
+    on = Identity(go) a = MatMul(e, w) b = MatMul(w, w) c = MatMul(s, b) d = Add(a, c) next = Tanh(d)
+}>"""
+
 YES, NO = np.array(True), np.array(False)
 STATE = {"h": (2, 2), "x": (3, 2, 2), "w": (2, 2)}
 
@@ -74,6 +79,14 @@ CASES = [
     Case("Loop", RECURRENCE, "y all", n=np.array(3), **STATE),
     Case("Loop_short", RECURRENCE, "all", n=np.array(2), **STATE),
     Case("Loop_no_trips", RECURRENCE, "y", n=np.array(0), **STATE),
+    Case("Loop_product_of_captures", ENCODED, n=np.array(2), x=(2, 2), w=(2, 2), h=(2, 2)),
+    Case(
+        "unbind_as_pytorch_writes_it",
+        "n = Constant<value_int=1>() s = SplitToSequence<axis=1, keepdims=0>(x, n)"
+        " e = SequenceAt(s, i) y = Mul(e, x)",
+        x=(2, 2, 3),
+        i=np.array(1),
+    ),
     Case("Loop_until", UNTIL, c=YES, x=[0.5, -0.7], w=[1.7, 1.4]),
     Case("Loop_never_entered", UNTIL, c=NO, x=(2,), w=(2,)),
     Case("Loop_growing", GROWING, n=np.array(3), x=(1, 2), w=(2,)),

@@ -106,6 +106,12 @@ CASES = [
         "y i",
         x=(2, 2, 4),
     ),
+    Case(
+        "MaxPool_ceil_then_flatten",
+        "p = MaxPool<kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1>(x) t = Tanh(p) f = Flatten(t) y = Softmax(f)",
+        opset=22,
+        x=(1, 2, 5),
+    ),
     Case("AveragePool_3d", "y = AveragePool<kernel_shape=[2, 1, 2]>(x)", x=(1, 1, 3, 2, 3)),
     Case(
         "MaxUnpool_overlapping",
