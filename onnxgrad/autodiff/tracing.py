@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from ..errors import UsageError
@@ -16,6 +18,18 @@ from ..graph.values import Tensor
 from ..graph.weights import aliases_of, find_weights
 from .backward import Engine
 from .preparing import named_by_gradient_nodes, rewrites_of, warn_of_unknown_opset
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Python's collector would scan the growing graph again and again, and find no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @dataclass
@@ -41,6 +55,7 @@ class Traced:
         return floats
 
 
+@collector_paused()
 def trace(
     model: Model, wrt: Patterns | None, ties: str, device: str = "cpu", weights_too: bool = True
 ) -> Traced:

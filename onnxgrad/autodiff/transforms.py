@@ -14,7 +14,7 @@ from ..graph.model import Model
 from ..graph.names import Patterns, quoted
 from ..graph.values import Tensor
 from ..objectives.objective import Attacher, LossLike, as_losses, total_of
-from .tracing import Traced, trace
+from .tracing import Traced, collector_paused, trace
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def seeding(seed: str) -> Callable[[str], bool] | None:
     return None if seed == "input" else lambda _: False
 
 
+@collector_paused()
 def reverse(
     traced: Traced,
     of: Patterns | None,
@@ -93,6 +94,7 @@ def reverse(
     return Differentiated(export(op, interface, traced.model), values, fed, derivatives)
 
 
+@collector_paused()
 def forward(traced: Traced, of: Patterns | None) -> Differentiated:
     """The reverse graph is linear in its seeds, so differentiating it in them transposes it."""
     op, engine = traced.engine.op, traced.engine

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from .folding import known_entries
-from .schemas import attribute, node_proto, schema_of
+from .schemas import attribute, hashable, node_proto, schema_of
 from .types import (
     BOOL,
     UNKNOWN,
@@ -35,6 +35,9 @@ _SAME_RANK = frozenset(
     "CenterCropPad Concat DFT MaxUnpool Pad Resize Slice Split Tile TopK AveragePool LpPool"
     " MaxPool ConvTranspose".split()
 )
+_MOST_ANSWERS = 4096
+_InputForm = tuple[Any, ...]
+_answers: dict[object, list[onnx.TypeProto]] = {}
 FAILURES = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
@@ -78,27 +81,50 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
 
 
 def _ask_onnx(node: Node, count: int, with_shapes: bool) -> list[Type]:
-    schema = schema_of(node)
-    assert schema is not None
+    """Layers repeat, so answers are kept by the node's form, with its symbols numbered."""
     labels: dict[Symbol, str] = {}
-    inputs = ["" if x is None else f"x{i}" for i, x in enumerate(node.inputs)]
-    outputs = [f"y{i}" for i in range(count)]
-    types, data = {}, {}
-    for name, x in zip(inputs, node.inputs, strict=True):
+    forms: list[_InputForm | None] = []
+    for x in node.inputs:
         if x is None:
+            forms.append(None)
             continue
         known = x.type if with_shapes else x.type.with_shape(None)
         if known.sequence:  # elements differ, so a symbol says nothing of any one
             known = known.with_fresh_symbols()
-        types[name] = type_to_proto(known, lambda dim: labels.setdefault(dim, f"s{len(labels)}"))
-        if x.const is not None and with_shapes:
-            data[name] = onnx.numpy_helper.from_array(x.const, name)
+        named = [
+            d if isinstance(d, int) else labels.setdefault(d, f"s{len(labels)}")
+            for d in known.shape or ()
+        ]
+        dims = None if known.shape is None else tuple(named)
+        value = x.const.tobytes() if x.const is not None and with_shapes else None
+        forms.append((known.dtype, dims, known.sequence, known.optional, known.opaque, value))
+    key = node.operator, node.opset, count, tuple(forms), hashable(node.attributes)
+    if key not in _answers:
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        _answers[key] = _infer_with_onnx(node, count, forms)
+    symbols = {label: symbol for symbol, label in labels.items()}
+    return [type_from_proto(found, symbols) for found in _answers[key]]
+
+
+def _infer_with_onnx(
+    node: Node, count: int, forms: Sequence[_InputForm | None]
+) -> list[onnx.TypeProto]:
+    schema = schema_of(node)
+    assert schema is not None
+    inputs = ["" if x is None else f"x{i}" for i, x in enumerate(node.inputs)]
+    outputs = [f"y{i}" for i in range(count)]
+    types, data = {}, {}
+    for name, x, form in zip(inputs, node.inputs, forms, strict=True):
+        if x is not None and form is not None:
+            types[name] = type_to_proto(x.type.with_shape(form[1]), str)
+            if form[-1] is not None and x.const is not None:
+                data[name] = onnx.numpy_helper.from_array(x.const, name)
     opsets = [onnx.helper.make_opsetid(node.domain, node.opset)]
     found = onnx.shape_inference.infer_node_outputs(
         schema, node_proto(node, inputs, outputs), types, data, opset_imports=opsets
     )
-    symbols = {label: symbol for symbol, label in labels.items()}
-    return [type_from_proto(found[y], symbols) if y in found else Type() for y in outputs]
+    return [found.get(name, onnx.TypeProto()) for name in outputs]
 
 
 def _merge(ours: Shape | None, theirs: Shape | None) -> Shape | None:

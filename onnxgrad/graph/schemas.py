@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 from onnx.defs import OpSchema
 
 from .types import code_of
@@ -65,6 +66,19 @@ def is_random(node: Node) -> bool:
         training = node.inputs[2] if len(node.inputs) > 2 else None
         return training is not None and (training.const is None or bool(training.const))
     return node.op_type in RANDOM
+
+
+def hashable(value: Any) -> object:
+    """Attributes as a key, equal only if they are."""
+    if isinstance(value, dict):
+        return tuple(sorted((name, hashable(item)) for name, item in value.items()))
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, np.dtype):
+        return code_of(value)
+    return value.SerializeToString() if isinstance(value, Message) else value
 
 
 def read_attribute(proto: onnx.AttributeProto) -> Any:

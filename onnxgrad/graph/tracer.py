@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 from ..errors import UnsupportedError
 from .folding import fold
 from .inference import FAILURES, infer
-from .schemas import RANDOM, find_schema, first_opset, input_type_names
+from .schemas import RANDOM, find_schema, first_opset, hashable, input_type_names
 from .simplify import shortcut
 from .stored import Stored
 from .types import FLOAT32, FLOAT64, INT64, UNKNOWN, DType, Symbol, Type
@@ -123,7 +123,7 @@ class Tracer:
         if not verbatim and (equal := shortcut(node)) is not None:
             return [equal]
         if not node.domain and node.op_type not in RANDOM and not node.bodies:
-            key = node.op_type, node.inputs, _hashable(node.attributes), len(types)
+            key = node.op_type, node.inputs, hashable(node.attributes), len(types)
             earlier = self.scope.emitted.setdefault(key, node)
             if earlier is not node and not verbatim:
                 return list(earlier.outputs)
@@ -194,13 +194,3 @@ def _may_be_infinite(node: Node) -> bool:
         return node.op_type != "Div" or node.operands[1].const is None or node.operands[0].unbounded
     # A product spreads one infinity over a whole row, where no mask would save it.
     return node.op_type not in _MIXING and any(x.unbounded and x.is_float for x in node.operands)
-
-
-def _hashable(value: Any) -> object:
-    if isinstance(value, dict):
-        return tuple(sorted((name, _hashable(item)) for name, item in value.items()))
-    if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    return value if isinstance(value, int | float | str | np.dtype | np.generic) else id(value)

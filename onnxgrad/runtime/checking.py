@@ -126,9 +126,8 @@ class Check:
                 for point, g in zip(points, split, strict=True)
             ):
                 return TIE
-        if any(other.agrees for other in nearby):
-            return WRONG if slope.settled else UNSURE
-        return WRONG if any(other.settled for other in (slope, *nearby)) else UNSURE
+        # Many small kinks can mislead at one point. A faulty rule is wrong at several.
+        return WRONG if sum(other.settled for other in (slope, *nearby)) > 1 else UNSURE
 
     @cached_property
     def _split(self) -> _Gradients:

@@ -32,7 +32,7 @@ class Slope:
     ours: float
     numeric: float
     agrees: bool
-    settled: bool = True  # two step sizes gave the same value, well above the rounding error
+    settled: bool = False  # two step sizes agree with each other, and clearly not with ours
     bends: bool = False  # the slopes on the two sides differ however small the step
 
 
@@ -78,7 +78,7 @@ class Probe:
         """Along the gradient, which shows a wrong size best, and along a random direction."""
         gradient = gradient.astype(np.float64)
         if gradient.shape != point[name].shape or not np.isfinite(gradient).all():
-            return Slope(np.nan, np.nan, agrees=False, settled=False, bends=True)
+            return Slope(np.nan, np.nan, agrees=False, bends=True)
         random = self._rng.random(gradient.shape, np.float32) * 2 - 1
         steepest = gradient / max(np.abs(gradient).max(initial=0), 1e-300)
         centre, slopes = self._terms(point), []
@@ -116,12 +116,13 @@ class Probe:
             if np.isfinite(numeric) and error <= self.tolerance * max(abs(numeric), abs(ours)):
                 seen.append((step, numeric, float(above + below) / step))
         if not seen:
-            return Slope(ours, np.nan, agrees=False, settled=False)
+            return Slope(ours, np.nan, agrees=False)
         seen.sort()
         _, numeric, bend = seen[0]
         scale = self.tolerance * max(abs(numeric), abs(ours))
         bends = abs(bend) > scale
-        settled = len(seen) > 1 and abs(seen[1][1] - numeric) <= scale and not bends
+        drift = abs(seen[1][1] - numeric) if len(seen) > 1 else np.inf
+        settled = bool(drift <= scale and abs(numeric - ours) > 3 * (drift + abs(bend)))
         return Slope(ours, numeric, False, settled, bends)
 
 
