@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import FrameType
 
 
 class Error(Exception):
@@ -64,3 +67,15 @@ class NotDifferentiableError(Error):
 
 class Notice(UserWarning):
     """Something worth knowing about a result, such as that a gradient is an estimate."""
+
+
+def notify(message: str) -> None:
+    """Issue a Notice that points at the caller's line, however deep in onnxgrad it arises."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (
+        "onnxgrad",
+        "contextlib",
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Notice, stacklevel=level)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Node, RuleSet, Tensor, attribute
+from onnxgrad.rulekit import Builder, Node, RuleSet, Site, Tensor, attribute
 
 from .activations import GELU_CUBIC, GELU_SCALE
 
@@ -141,3 +141,15 @@ def layer_norm_bias(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
         if node := _unbiased_layer_norm(y, bias):
             return op.LayerNormalization(*node.operands, bias, **node.attributes)
     return None
+
+
+@rules.fusion("MaxPool")
+def pool_before_relu(
+    op: Builder, x: Tensor, *, outputs: int, site: Site, **_: object
+) -> Tensor | None:
+    """The two commute, gradient and all, and Relu then runs on the smaller tensor."""
+    relu = x.made_by("Relu")
+    dilated = max(attribute(site.node, "dilations") or [1]) > 1
+    if relu is None or outputs > 1 or dilated or attribute(site.node, "ceil_mode"):
+        return None
+    return op.Relu(op.MaxPool(relu.operands[0], **site.node.attributes))

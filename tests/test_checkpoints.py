@@ -145,6 +145,7 @@ def test_an_exported_step_carries_on_as_the_trainer_does(tmp_path, model, batch,
     trainer.export(folder)
     for name in ("train.onnx", "eval.onnx"):
         onnx.checker.check_model(folder / name, full_check=True)
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     losses, state = run_folder(folder, [batch] * 5)
     np.testing.assert_allclose(losses, [trainer.step(batch) for _ in range(5)], rtol=1e-4)
     weights = json.loads((folder / "manifest.json").read_text())["weights"]

@@ -300,3 +300,14 @@ def test_gemm_takes_the_vector_that_squeeze_leaves_at_batch_one():
     )
     found = run(onnxgrad.add_gradients(model, seed="ones"), x=floats([[5], [7]]))
     assert_array_equal([found["x_grad"][0], found["w_grad"]], [[[2], [3]], [[5], [7]]])
+
+
+def test_a_classifier_that_ends_in_zipmap_is_differentiated_in_its_probabilities():
+    model = parse(
+        """g (float[n, 2] x) => (seq(map(int64, float)) labelled) {
+            p = Softmax(x) labelled = ai.onnx.ml.ZipMap<classlabels_int64s=[4, 7]>(p) }""",
+        domains={"ai.onnx.ml": 1},
+    )
+    found = run(onnxgrad.add_gradients(model), x=floats([0, 0]), p_seed=floats([1, 0]))
+    assert found["labelled"] == [{4: 0.5, 7: 0.5}]
+    assert_array_equal(found["x_grad"], [[0.25, -0.25]])

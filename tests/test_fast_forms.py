@@ -88,16 +88,20 @@ def test_fusions(nodes, gone):
         "Conv<group=16, pads=[1, 1, 1, 1]>(h, w, b)",
         "Conv<group=16, pads=[1, 1, 1, 1], strides=[2, 2]>(h, w, b)",
         "Conv<group=16, pads=[0, 2, 1, 0], strides=[3, 1]>(h, w)",
+        "Conv<pads=[1, 0, 2, 1]>(h, dense, b)",
+        "Conv<pads=[2, 2, 2, 2], strides=[1, 2], dilations=[2, 1]>(h, dense)",
+        "ConvTranspose<pads=[1, 0, 2, 1]>(h, dense, b)",
         "Conv<group=16, dilations=[2, 1], strides=[1, 2]>(h, w)",
         "ConvTranspose<group=16, strides=[2, 3], pads=[1, 0, 3, 1], output_padding=[1, 0]>(h, w, b)",
     ],
 )
-def test_blocked_depthwise_convolutions(layer):
+def test_blocked_convolutions(layer):
     weights = {"v": normal(16, 16, 1, 1) / 4, "w": normal(16, 1, 3, 3), "b": normal(16)}
+    weights["dense"] = normal(16, 16, 3, 2) / 8
     model = parse(
         f"g (float[n, 16, 7, 6] x) => (float[] y) {{ h = Conv(x, v) y = {layer} }}", **weights
     )
-    assert ("ReorderInput" in check_step(model, normal(2, 16, 7, 6))) == bool(block_size())
+    assert ("ReorderInput" in check_step(model, normal(3, 16, 7, 6))) == bool(block_size())
 
 
 def test_a_pointwise_convolution_over_a_large_area():
@@ -114,3 +118,12 @@ def test_the_forms_for_a_gpu_on_the_cpu(case, dynamic):
     found = runner(reverse(trace(load(model), None, "all", "gpu"), None).model.to_proto())(feeds)
     for name, expected in reference(case)[1].items():
         assert_close(found[f"{name}_grad"], expected, 4e-3, name)
+
+
+def test_relu_moves_behind_max_pool():
+    model = parse(
+        """g (float[n, 1, 6] x) => (float[] y) {
+            h = Conv(x, w) r = Relu(h) y = MaxPool<kernel_shape=[3], strides=[2], pads=[1, 1]>(r) }""",
+        w=normal(2, 1, 2),
+    )
+    assert "FusedConv" not in check_step(model, normal(3, 1, 6))

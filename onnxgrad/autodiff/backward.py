@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,10 +10,10 @@ from ..errors import (
     Blocker,
     ModelError,
     NotDifferentiableError,
-    Notice,
     UnknownRankError,
     UnsupportedError,
     UsageError,
+    notify,
 )
 from ..graph.builder import Builder, gradient_dtype
 from ..graph.importing import expand_function
@@ -62,7 +61,7 @@ class Engine:
                 f"these gradients are straight-through estimates: rounding in quantized nodes"
                 f" ({listed}) is treated as if it changed nothing"
             )
-            warnings.warn(message, Notice, stacklevel=4)
+            notify(message)
             self._estimated.clear()
 
     def pull_back(

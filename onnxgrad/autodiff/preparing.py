@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import onnx
 
-from ..errors import Notice, UnsupportedError
+from ..errors import UnsupportedError, notify
 from ..graph.importing import Rewrite
 from ..graph.model import Model, opsets_of
 from ..graph.schemas import schema_of
@@ -76,4 +75,4 @@ def warn_of_unknown_opset(model: Model) -> None:
     opset, known = opsets_of(model.proto).get("", 0), onnx.defs.onnx_opset_version()
     if opset > known:
         message = f"opset {opset} is newer than the installed onnx; it is read as opset {known}"
-        warnings.warn(message, Notice, stacklevel=4)
+        notify(message)

@@ -49,7 +49,7 @@ class Traced:
             )
             found = _matches_of(of, known, "output or inner value")
             return _floats(found, self.values)
-        floats = {n: self.values[n] for n in self.model.outputs if self.values[n].is_float}
+        floats = {n: self.values[n] for n in self.model.scores if self.values[n].is_float}
         if not floats:
             raise UsageError("the model has no float output: name an inner value with `of`")
         return floats

@@ -78,7 +78,7 @@ def train(
             tf32=tf32,
             distributed=distributed,
         )
-        sizes = [array.size for array in trainer.weights.values()]
+        sizes = [math.prod(shape) for shape in trainer.weight_shapes.values()]
         say(f"training {counted(len(sizes), 'weight')} with {counted(sum(sizes), 'value')}")
         if checkpoint and checkpoint.exists():
             say(f"resuming from {checkpoint}")

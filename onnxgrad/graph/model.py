@@ -138,6 +138,12 @@ class Model:
         return [entry.name for entry in self.proto.graph.output]
 
     @cached_property
+    def scores(self) -> list[str]:
+        """The outputs, with the probabilities that a ZipMap labels in its place."""
+        zipped = {n.output[0]: n.input[0] for n in self.proto.graph.node if n.op_type == "ZipMap"}
+        return [zipped.get(name, name) for name in self.outputs]
+
+    @cached_property
     def inner_values(self) -> list[str]:
         return [name for node in self.proto.graph.node for name in node.output if name]
 

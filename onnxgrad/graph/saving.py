@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import re
+import stat
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -39,7 +40,10 @@ def written_aside(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only if all goes well."""
     aside = path.with_name(f".onnxgrad-{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
+        aside.touch()
+        mode = (path if path.exists() else aside).stat().st_mode
         yield aside
+        aside.chmod(mode | stat.S_IWUSR)  # safetensors makes its files private to their owner
         with aside.open("rb+") as file:
             os.fsync(file.fileno())
         aside.replace(path)

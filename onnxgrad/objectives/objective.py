@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from ..errors import Notice, UsageError
+from ..errors import UsageError, notify
 from ..graph.builder import Builder
 from ..graph.exporting import Interface
 from ..graph.model import Model
@@ -102,7 +101,7 @@ class Attacher:
         return mean(self.op, value)
 
     def _prediction_name(self, loss: Loss) -> str:
-        floats = [name for name in self.model.outputs if self.values[name].is_float]
+        floats = [name for name in self.model.scores if self.values[name].is_float]
         if loss.on is None:
             if not floats:
                 raise UsageError("the model has no float output: say which value the loss is on")
@@ -116,12 +115,12 @@ class Attacher:
     def _warn_if_squashed(self, loss: Loss, on: str) -> None:
         squashing = _ALREADY_SQUASHED.get(str(loss.kind), "")
         x = self.values[on]
-        while copy := x.made_by("Identity", "Cast"):
-            x = copy.operands[0]
+        while x.node and x.node.op_type in ("Identity", "Cast", "Normalizer"):
+            x = x.node.operands[0]
         if not self.quiet and (node := x.made_by(squashing)):
-            logits = node.operands[0].name or "the value before it"
-            message = f"{loss.kind} expects logits, but '{on}' comes from {squashing}"
-            warnings.warn(f"{message}: put the loss on '{logits}'", Notice, stacklevel=5)
+            logits = node.operands[0].name
+            remedy = f"put the loss on '{logits}'" if logits else "write a loss on its logarithm"
+            notify(f"{loss.kind} expects logits, but '{on}' comes from {squashing}: {remedy}")
 
     def _target(self, loss: Loss, on: str, prediction: Tensor) -> tuple[str, Tensor]:
         op, own, inputs = self.op, self.values[on], self.interface.inputs

@@ -1,7 +1,7 @@
-"""Running depthwise convolutions in onnxruntime's channel-blocked layout on the CPU.
+"""Running convolutions in onnxruntime's channel-blocked layout on the CPU.
 
-Those kernels are five to ten times faster, but onnxruntime picks them only for constant
-weights. They belong to one build and processor, so they are used in sessions and never in files.
+Those kernels are faster, by five to ten times for depthwise layers, but onnxruntime picks them
+only for constant weights. They belong to one build and processor, so they never go into a file.
 """
 
 from __future__ import annotations
@@ -22,13 +22,15 @@ from ..graph.values import Node, Tensor, ancestors
 from .session import Session
 
 _DOMAIN = "com.microsoft.nchwc"
+_LARGEST_DENSE_KERNEL = 7  # a weight gradient's kernel is a whole image
+_LEAST_POSITIONS_PER_CHANNEL = 4  # with fewer, reordering the weights costs what is gained
 
 
-def block_depthwise_convolutions(op: Builder, outputs: Iterable[Tensor]) -> None:
-    candidates = [node for node in ancestors(outputs, op.scope) if _is_depthwise(node)]
+def block_convolutions(op: Builder, outputs: Iterable[Tensor]) -> None:
+    candidates = [node for node in ancestors(outputs, op.scope) if _is_plain_convolution(node)]
     if candidates and (block := block_size()):
         for node in candidates:
-            if attribute(node, "group") % block == 0:
+            if _gains(node, block):
                 op.replace(node.outputs[0], _blocked(op, node, block))
 
 
@@ -36,61 +38,96 @@ def block_depthwise_convolutions(op: Builder, outputs: Iterable[Tensor]) -> None
 def block_size() -> int | None:
     """The channels in a block, if this build's blocked kernels match its plain ones."""
     op, rng = Builder(), np.random.default_rng(0)
-    shapes = {"x": (2, 32, 5, 4), "w": (32, 1, 3, 2), "b": (32,)}
+    shapes = {"x": (2, 3, 5, 4), "a": (32, 3, 3, 2), "b": (32, 1, 3, 2), "c": (32, 48, 2, 3)}
     feeds = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     inputs = {name: op.placeholder(Type(FLOAT32, shape)) for name, shape in shapes.items()}
-    plain = op.ConvTranspose(*inputs.values(), group=32, strides=[2, 2], pads=[1, 0, 1, 0])
-    assert plain.node is not None
+    first = op.Conv(inputs["x"], inputs["a"])
+    second = op.ConvTranspose(first, inputs["b"], group=32, strides=[2, 2], pads=[1, 0, 1, 0])
+    plain = [first, second, op.ConvTranspose(second, inputs["c"])]
     for block in (8, 16):
-        outputs = {"plain": plain, "blocked": _blocked(op, plain.node, block)}
+        both = plain + [_blocked(op, y.node, block) for y in plain if y.node]
+        graph = export(op, Interface(inputs, {f"y{i}": y for i, y in enumerate(both)}))
         try:
-            results = Session(export(op, Interface(inputs, outputs)), threads=1).run(feeds)
+            results = list(Session(graph, threads=1).run(feeds).values())
         except RunError:
             return None
-        if np.allclose(results["blocked"], results["plain"], atol=1e-4):
+        if all(np.allclose(a, b, atol=1e-2) for a, b in zip(results[:3], results[3:], strict=True)):
             return block
     return None
 
 
-def _is_depthwise(node: Node) -> bool:
+def _shapes(node: Node) -> list[tuple[int, ...]]:
+    """Of the input, the weight and the output."""
+    return [x.static_shape or () for x in (*node.operands[:2], node.outputs[0])]
+
+
+def _is_plain_convolution(node: Node) -> bool:
     if node.operator not in ("Conv", "ConvTranspose") or attribute(node, "auto_pad") != "NOTSET":
         return False
-    x, w, y = *node.operands[:2], node.outputs[0]
-    if x.dtype != FLOAT32 or not all(
-        each.static_shape and all(each.static_shape) for each in (x, w, y)
-    ):
-        return False
-    if x.rank != 4 or (w.shape or ())[:2] != (attribute(node, "group"), 1):
+    if node.outputs[0].dtype != FLOAT32 or not all(len(s) == 4 and all(s) for s in _shapes(node)):
         return False
     if node.op_type == "Conv":
-        return w.stored is None  # a frozen one is blocked by onnxruntime itself
+        return node.operands[1].stored is None  # onnxruntime blocks a frozen one itself
     return not attribute(node, "output_shape") and max(attribute(node, "dilations") or [1]) == 1
+
+
+def _gains(node: Node, block: int) -> bool:
+    (_, channels, *_), (_, _, *kernel), (batch, filters, *area) = _shapes(node)
+    group: int = attribute(node, "group")
+    if filters % block or group > 1:
+        return filters % block == 0 and channels == filters == group
+    if not 1 < max(kernel) <= _LARGEST_DENSE_KERNEL:
+        return False
+    if batch * math.prod(area) < _LEAST_POSITIONS_PER_CHANNEL * max(channels, filters):
+        return False
+    if node.op_type == "Conv":
+        return channels % block == 0 or channels < block
+    return (
+        channels % block == 0
+        and max(attribute(node, "strides") or [1]) == 1
+        and min(_margins(node)) >= 0
+    )
+
+
+def _margins(transposed: Node) -> list[int]:
+    """The pads of the Conv that equals a ConvTranspose of stride 1."""
+    pads = attribute(transposed, "pads") or [0] * 4
+    return [k - 1 - pad for k, pad in zip(_shapes(transposed)[1][2:] * 2, pads, strict=True)]
 
 
 def _add(op: Builder, op_type: str, inputs: list[Tensor], like: Type, **attributes: Any) -> Tensor:
     return op.add(Node(op_type, tuple(inputs), attributes, _DOMAIN, 1), [like])[0]
 
 
+def _reordered(op: Builder, x: Tensor) -> Tensor:
+    return _add(op, "ReorderInput", [x], x.type)
+
+
 def _blocked(op: Builder, node: Node, block: int) -> Tensor:
     x, w, *bias = node.operands
-    y, channels, attributes = node.outputs[0], attribute(node, "group"), node.attributes
-    images = _add(op, "ReorderInput", [x], x.type)
+    (_, channels, *_), (_, width, *kernel), (_, filters, *_) = _shapes(node)
+    attributes, dense = node.attributes, attribute(node, "group") == 1
+    images = x if dense and channels < block else _reordered(op, x)
     if node.op_type == "ConvTranspose":
-        images, attributes = _spread_out(op, images, node, block)
         w = op.flip(w, [2, 3])
-    as_image = op.reshape(w, [1, channels, *op.dims(w)[2:]])
-    kernels = op.reshape_like(_add(op, "ReorderInput", [as_image], as_image.type), w)
-    result = _add(op, "Conv", [images, kernels, *bias], y.type, **attributes)
-    return _add(op, "ReorderOutput", [result], y.type, channels=channels)
+        if dense:
+            w, width, attributes = op.move_axis(w, 0, 1), channels, {"pads": _margins(node)}
+        else:
+            images, attributes = _spread_out(op, images, node, block)
+    # The kernels want [filter blocks, channel blocks, taps, channel, filter].
+    kernels = _reordered(op, op.reshape(w, [1, filters, width, math.prod(kernel)]))
+    if width >= block:
+        kernels = op.move_axis(op.reshape(kernels, [-1, block, math.prod(kernel), block]), 1, 2)
+    y = node.outputs[0]
+    result = _add(op, "Conv", [images, op.reshape_like(kernels, w), *bias], y.type, **attributes)
+    return _add(op, "ReorderOutput", [result], y.type, channels=filters)
 
 
 def _spread_out(
     op: Builder, images: Tensor, node: Node, block: int
 ) -> tuple[Tensor, dict[str, Any]]:
     """A ConvTranspose is a Conv with the flipped kernel, over its input with zeros put between."""
-    (batch, channels, *sizes), (_, _, *kernel), (_, _, *wanted) = (
-        each.static_shape or () for each in (*node.operands[:2], node.outputs[0])
-    )
+    (batch, channels, *sizes), (_, _, *kernel), (_, _, *wanted) = _shapes(node)
     strides, pads = attribute(node, "strides") or [1, 1], attribute(node, "pads") or [0] * 4
     sources, present = [], []
     for size, k, length, stride, pad in zip(sizes, kernel, wanted, strides, pads, strict=False):

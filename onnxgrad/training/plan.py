@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..autodiff.backward import Engine
 from ..autodiff.preparing import named_by_gradient_nodes, rewrites_of
 from ..autodiff.recomputing import gradients_by_recomputing
-from ..errors import Notice, UsageError
+from ..errors import UsageError, notify
 from ..graph.builder import Builder
 from ..graph.exporting import Interface, interface_of
 from ..graph.importing import Importer, Rewrite
@@ -124,9 +123,9 @@ class Plan:
             raise UsageError(f"the loss does not depend on any of {quoted(self.weights)}")
         if skipped := [name for name, g in gradients.items() if g is None]:
             message = f"the loss cannot reach {quoted(skipped)}, which will not train"
-            warnings.warn(message, Notice, stacklevel=3)
+            notify(message)
         if self.training_mode and not (forward.is_random or self.statistics):
             message = "training_mode changes nothing: the file has no Dropout or BatchNormalization"
-            warnings.warn(message, Notice, stacklevel=3)
+            notify(message)
         tied = {copy: table for copy, table in self.tied.items() if table in reached}
         return replace(self, weights=reached, tied=tied), forward

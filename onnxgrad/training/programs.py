@@ -13,7 +13,7 @@ from ..graph.exporting import export
 from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
 from ..objectives.objective import total_of
-from ..runtime.blocking import block_depthwise_convolutions
+from ..runtime.blocking import block_convolutions
 from ..runtime.buffers import Buffer, View
 from ..runtime.providers import CPU
 from ..runtime.session import Session
@@ -67,7 +67,7 @@ class _BoundGraph:
             self._state.layout.provider,
         )
         if provider.name == CPU:
-            block_depthwise_convolutions(op, interface.outputs.values())
+            block_convolutions(op, interface.outputs.values())
         self.session = Session(export(op, interface), provider, threads, profile_to, small)
         self.binding = self.session.bind(self._inputs, self._outputs)
         del self.forward

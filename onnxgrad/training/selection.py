@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping
 
-from ..errors import Notice, UsageError
+from ..errors import UsageError, notify
 from ..graph.model import Model
 from ..graph.names import Patterns, as_list, matches, quoted, spellings
 from ..graph.weights import Weight, aliases_of
@@ -59,7 +58,7 @@ def _warn_of_merged_copies(model: Model, chosen: set[str]) -> None:
             f"the exporter stored {quoted(copies, 3)} as copies of weights of equal value, and they"
             " will stay equal in training: export again after one step of training"
         )
-        warnings.warn(message, Notice, stacklevel=5)
+        notify(message)
 
 
 def _trainable(

@@ -124,6 +124,11 @@ class Trainer:
         return {name: np.array(array, order="C") for name, array in values.items()}
 
     @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """What trains, without copying it. A tied pair is listed once."""
+        return dict(self._state.layout.shapes)
+
+    @property
     def history(self) -> History:
         """All epochs so far, those before a checkpoint included."""
         return History(dict(entry) for entry in self._history)
