@@ -22,7 +22,7 @@ def _ml(*names: str) -> list[str]:
 
 rules.zero(*_ml("Binarizer"), note="a step function")
 rules.zero(*_ml("CategoryMapper", "LabelEncoder", "OneHotEncoder"), note="looks up categories")
-rules.zero(*_ml("ZipMap"), note="gives maps, which carry no gradient: name its input with `of`")
+rules.zero(*_ml("ZipMap"), note="gives maps, so its input is differentiated in its place")
 rules.unsupported(
     *_ml("CastMap", "DictVectorizer"),
     reason="a map carries no gradient: name this node's output with `wrt`",

@@ -50,7 +50,9 @@ def listed_element(op: Builder, sequence: Tensor, position: Tensor) -> Tensor | 
 
 
 @rules.rewrite("SequenceInsert")
-def listed_insert(op: Builder, sequence: Tensor, x: Tensor, position: None = None) -> Tensor | None:
+def listed_insert(
+    op: Builder, sequence: Tensor, x: Tensor, position: Tensor | None = None
+) -> Tensor | None:
     listed = sequence.made_by("SequenceConstruct", "SequenceEmpty")
     if listed is None or position is not None or len(listed.inputs) >= _MOST_LISTED:
         return None

@@ -259,3 +259,13 @@ def test_weights_in_a_branch_that_is_not_taken():
     trainer.step({"x": [[1, 1]], "target": [[1, 1]]})
     trainer.step({"x": [[0, 0]] * 2, "target": [[4, 4]] * 2})
     assert_array_equal([trainer.weights["w1"], trainer.weights["w2"]], [[1, 1], [4, 4]])
+
+
+def test_statistics_that_the_exporter_merged_are_not_updated():
+    model = parse(
+        """g (float[n, 2] x) => (float[n, 2] y) { copy = Identity(mean)
+            h = BatchNormalization(x, w, b, mean, var) y = BatchNormalization(h, w, b, copy, var) }""",
+        **{name: floats(k, k + 1) for k, name in enumerate(("mean", "var", "w", "b"))},
+    )
+    with pytest.raises(onnxgrad.UsageError, match="'mean' cannot be updated"):
+        Trainer(model, "mse", training_mode=True)

@@ -34,6 +34,14 @@ _WEIGHT_INPUTS = {
     "Gather": (0,),
     "DeformConv": (1, 3),
 }
+_ALL_SETTINGS = (
+    "Range OneHot Shape Size Equal Less LessOrEqual Greater GreaterOrEqual NonMaxSuppression"
+    " OnesLike".split()
+)
+_DATA_THEN_SETTINGS = (
+    "Resize Clip Dropout Pad Pow CastLike RoiAlign MaxRoiPool SoftmaxCrossEntropyLoss"
+    " NegativeLogLikelihoodLoss".split()
+)
 # The first input from which on all are settings, and what they are.
 _SETTINGS = {
     "BatchNormalization": (3, "a running statistic of BatchNormalization"),
@@ -47,18 +55,8 @@ _SETTINGS = {
         for domain in ("", "com.microsoft.")
         for op_type in ("QuantizeLinear", "DequantizeLinear")
     },
-    **{
-        op_type: (first, f"a setting of {op_type}")
-        for first, op_types in enumerate(
-            (
-                "Range OneHot Shape Size Equal Less LessOrEqual Greater GreaterOrEqual"
-                " NonMaxSuppression OnesLike",
-                "Resize Clip Dropout Pad Pow CastLike RoiAlign MaxRoiPool"
-                " SoftmaxCrossEntropyLoss NegativeLogLikelihoodLoss",
-            )
-        )
-        for op_type in op_types.split()
-    },
+    **{op_type: (0, f"a setting of {op_type}") for op_type in _ALL_SETTINGS},
+    **{op_type: (1, f"a setting of {op_type}") for op_type in _DATA_THEN_SETTINGS},
 }
 _STRUCTURAL = ("Resize", "Dropout", "Range", "OneHot")  # their settings decide shapes or modes
 _QUANTIZED_OPERATOR = re.compile(r"QLinear|^Q[A-Z]|NBits|Integer|DynamicQuantize|Quantized|Bnb4")

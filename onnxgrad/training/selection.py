@@ -89,17 +89,14 @@ def running_statistics(model: Model, weights: Mapping[str, Weight], mode: bool |
         exported_on = any(use.node.attributes.get("training_mode") for use in norms)
         if any(use.position > 2 for use in norms) and (exported_on if mode is None else mode):
             names.append(name)
-    updated = set(names)
-    for graph in model.graphs:
-        for node in graph.node:
-            own = node.op_type == "BatchNormalization" and graph is model.graphs[0]
-            for name in updated.intersection(node.input[: 3 if own else None]):
-                if (
-                    node.op_type != "Cast" and len(weights[name].uses) > 1
-                ) or graph is not model.graphs[0]:
-                    raise UsageError(
-                        f"the running statistic '{name}' cannot be updated: it is in a subgraph,"
-                        " or the exporter merged it with other tensors of equal value."
-                        " Train with training_mode=False"
-                    )
+    in_subgraphs = {
+        name for graph in model.graphs[1:] for node in graph.node for name in node.input
+    }
+    copied = {node.input[0] for node in model.proto.graph.node if node.op_type == "Identity"}
+    for name in names:
+        if name in in_subgraphs or (name in copied and len(weights[name].uses) > 1):
+            raise UsageError(
+                f"the running statistic '{name}' cannot be updated: it is in a subgraph, or the"
+                " exporter merged it with tensors of equal value. Train with training_mode=False"
+            )
     return names
