@@ -311,3 +311,8 @@ def test_a_classifier_that_ends_in_zipmap_is_differentiated_in_its_probabilities
     found = run(onnxgrad.add_gradients(model), x=floats([0, 0]), p_seed=floats([1, 0]))
     assert found["labelled"] == [{4: 0.5, 7: 0.5}]
     assert_array_equal(found["x_grad"], [[0.25, -0.25]])
+
+
+def test_an_output_that_only_the_file_says_is_a_scalar_takes_no_seed():
+    model = parse("g (float[n] x) => (float y) { e = Exp(x) y = Squeeze(e) }")
+    assert run(onnxgrad.add_gradients(model), x=floats(0))["x_grad"] == 1

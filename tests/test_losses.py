@@ -97,6 +97,39 @@ def test_value_and_gradient(loss, target, definition):
 
 
 @pytest.mark.parametrize(
+    ("loss", "target", "name", "options"),
+    [
+        ("mse", VALUES, "mse_loss", {}),
+        ("l1", VALUES, "l1_loss", {}),
+        (Loss("huber", delta=0.7), VALUES, "huber_loss", {"delta": 0.7}),
+        ("bce_with_logits", CHANCES, "binary_cross_entropy_with_logits", {}),
+        ("cosine", VALUES, "cosine_similarity", {"dim": -1}),
+        ("kl_div", CHANCES, "kl_div", {"reduction": "batchmean"}),
+        (Loss("nll", class_weights=WEIGHTS), LABELS, "nll_loss", {"weight": WEIGHTS}),
+        (
+            Loss("cross_entropy", class_weights=WEIGHTS, label_smoothing=0.2),
+            LABELS,
+            "cross_entropy",
+            {"weight": WEIGHTS, "label_smoothing": 0.2},
+        ),
+    ],
+)
+def test_against_pytorch(loss, target, name, options):
+    torch = pytest.importorskip("torch")
+    x = torch.tensor(SCORES, requires_grad=True)
+    options = {k: torch.tensor(v).double() if k == "weight" else v for k, v in options.items()}
+    scores = x.movedim(-1, 1) if target is LABELS else x
+    theirs = getattr(torch.nn.functional, name)(scores, torch.tensor(target), **options)
+    theirs = 1 - theirs.mean() if loss == "cosine" else theirs
+    theirs.backward()
+    values, gradients = onnxgrad.value_and_grad(identity(), loss=loss)(
+        {"x": SCORES, "target": target}
+    )
+    assert_allclose(values["loss"], theirs.item(), rtol=1e-9)
+    assert_allclose(gradients["x"], x.grad, atol=1e-9)
+
+
+@pytest.mark.parametrize(
     ("loss", "x", "target", "value", "gradient"),
     [
         ("cross_entropy", [1e4, -1e4], 1, 2e4, [1, -1]),

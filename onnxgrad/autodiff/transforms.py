@@ -12,6 +12,7 @@ from ..graph.exporting import export
 from ..graph.loading import ModelLike, load
 from ..graph.model import Model
 from ..graph.names import Patterns, quoted
+from ..graph.types import type_from_proto
 from ..graph.values import Tensor
 from ..objectives.objective import Attacher, LossLike, as_losses, total_of
 from .tracing import Traced, collector_paused, trace
@@ -78,7 +79,7 @@ def reverse(
 
     seeds, fed = [], {}
     for name, y in chosen.items():
-        if takes_seed(name) if takes_seed else y.shape != () or y.type.sequence:
+        if takes_seed(name) if takes_seed else not _is_scalar(traced, name):
             fed[name], g = _new_input(traced, name, "seed")
         elif y.type.sequence:
             g = op.map_sequences(lambda element: op.full_like(element, 1), y)
@@ -109,6 +110,13 @@ def forward(traced: Traced, of: Patterns | None) -> Differentiated:
     derivatives = _new_outputs(traced, chosen, found, "tangent")
     fed = {name: given for name, (given, _) in inputs.items()}
     return Differentiated(export(op, traced.interface, traced.model), values, fed, derivatives)
+
+
+def _is_scalar(traced: Traced, name: str) -> bool:
+    known, declared = traced.values[name].type, traced.interface.declared.get(name)
+    if known.shape is None and declared is not None:
+        known = type_from_proto(declared.type)
+    return known.shape == () and not known.sequence
 
 
 def _attach_loss(traced: Traced, of: Patterns | None, loss: LossLike) -> dict[str, Tensor]:
