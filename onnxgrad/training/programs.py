@@ -61,11 +61,8 @@ class _BoundGraph:
     def start(
         self, threads: int | None, profile_to: Path | None = None, small: bool = False
     ) -> None:
-        op, interface, provider = (
-            self.forward.engine.op,
-            self.forward.interface,
-            self._state.layout.provider,
-        )
+        op, interface = self.forward.engine.op, self.forward.interface
+        provider = self._state.layout.provider
         if provider.name == CPU:
             block_convolutions(op, interface.outputs.values())
         self.session = Session(export(op, interface), provider, threads, profile_to, small)

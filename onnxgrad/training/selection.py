@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ..errors import UsageError, notify
 from ..graph.model import Model
-from ..graph.names import Patterns, as_list, matches, quoted, spellings
+from ..graph.names import Patterns, as_list, matches, quoted, select, spellings
 from ..graph.weights import Weight, aliases_of
 from .adapting import Adapted
 
@@ -30,9 +30,7 @@ def choose_weights(
         chosen = set()
     else:
         chosen = {name for name, weight in weights.items() if not weight.frozen}
-    frozen = {
-        name for pattern in as_list(freeze or ()) for name in matches(pattern, known, "weight")
-    }
+    frozen = set(select(freeze or (), known, "weight"))
     chosen, frozen = ({ties.get(name, name) for name in names} for names in (chosen, frozen))
     chosen = (chosen | set(adapted.new_weights)) - frozen
     if not chosen:

@@ -35,11 +35,12 @@ def whole_step(
     next_slots: dict[str, dict[str, Tensor]] = {slot: {} for slot in slots}
     with op.named("update"):
         clock = optimizer.clock(op, rate, step)
-        squares = (op.ReduceSumSquare(op.Reshape(g, [-1]), keepdims=0) for g in gradients.values())
-        norm = op.Sqrt(op.Sum(*squares))
+        if clip_norm is not None:
+            flat = (op.Reshape(g, [-1]) for g in gradients.values())
+            norm = op.Sqrt(op.Sum(*(op.ReduceSumSquare(g, keepdims=0) for g in flat)))
+            factor = op.cast(clipping_factor(op, op.cast(norm, FLOAT64), clip_norm), plan.dtype)
+            gradients = {name: g * factor for name, g in gradients.items()}
         for name, g in gradients.items():
-            if clip_norm is not None:
-                g *= op.cast(clipping_factor(op, op.cast(norm, FLOAT64), clip_norm), g.dtype)
             old = {slot: slots[slot][name] for slot in slots}
             next_weights[name], new = optimizer.update(op, forward.state[name], g, old, clock)
             for slot in slots:
