@@ -45,9 +45,11 @@ def _without_neutral_operand(node: Node) -> Tensor | None:
     a, b = node.operands
     orders = [(a, b), (b, a)] if node.op_type in ("Add", "Mul") else [(a, b)]
     for kept, other in orders:
-        if other.const is None or other.const.size != 1 or other.const != _NEUTRAL[node.op_type]:
+        if other.const is None or (other.const != _NEUTRAL[node.op_type]).any():
             continue
-        if other.shape == () or (kept.shape is not None and kept.rank >= other.rank):
+        if other.shape in ((), kept.shape):
+            return kept
+        if other.const.size == 1 and kept.shape is not None and kept.rank >= other.rank:
             return kept
     return None
 

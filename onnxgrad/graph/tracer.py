@@ -180,6 +180,11 @@ class Tracer:
             old.node = Node("Identity", (new,), {}, outputs=(old,))
             self._enter(old.node)
 
+    def remake(self, x: Tensor, node: Node) -> None:
+        """From now on `node` makes `x`. A copy, as in `replace`, would stay in an output."""
+        node.outputs, x.node = (x,), node
+        self._enter(node)
+
     def assume(self, x: Tensor, like: Tensor) -> Tensor:
         """Record that `x` is known to have the shape of `like`."""
         if x.scope is self.scope and x.node and like.shape is not None and not x.type.sequence:

@@ -10,7 +10,6 @@ import numpy as np
 
 from ..errors import UsageError
 from ..graph.builder import Builder
-from ..graph.types import INT64
 from ..graph.values import Tensor
 
 LossFunction: TypeAlias = Callable[..., Tensor]
@@ -56,6 +55,7 @@ class Loss:
 
 
 _ON_LABELS = ["cross_entropy", "nll"]
+_BEYOND_ANY_CLASS = 2**62 + 2**30  # also when a runtime cuts it to 32 bits
 
 
 def mean(op: Builder, x: Tensor) -> Tensor:
@@ -99,8 +99,9 @@ def kl_div(op: Builder, log_probabilities: Tensor, target: Tensor, loss: Loss) -
 
 def nll(op: Builder, log_probabilities: Tensor, labels: Tensor, loss: Loss) -> Tensor:
     rows = op.Flatten(log_probabilities, axis=-1)
-    chosen, counted, weights = _labelled(op, rows, labels, loss)
-    return _weighted_mean(op, -op.GatherElements(rows, chosen, axis=1) * weights, counted, weights)
+    chosen, ignored, weights = _labelled(op, rows, labels, loss)
+    picked = op.Where(ignored, 0, op.GatherElements(rows, chosen, axis=1))
+    return op.sum(picked * _minus_shares(op, weights, weights))
 
 
 def cross_entropy(op: Builder, logits: Tensor, target: Tensor, loss: Loss) -> Tensor:
@@ -111,14 +112,19 @@ def cross_entropy(op: Builder, logits: Tensor, target: Tensor, loss: Loss) -> Te
     if not loss.takes_labels:
         smoothed = op.Flatten(target, axis=-1) * (1 - smoothing) + smoothing / classes
         return -mean(op, op.sum(op.Where(smoothed > 0, weighted, 0) * smoothed, [1]))
-    chosen, counted, weights = _labelled(op, rows, target, loss)
-    # The stand-in has the same gradient, softmax minus one-hot, in three passes over the logits.
+    chosen, ignored, weights = _labelled(op, rows, target, loss)
+    # The stand-in has the same gradient, one-hot minus softmax, in three passes over the logits.
     expected = op.sum(rows * op.stop_gradient(op.Softmax(rows, axis=1)), [1], keepdims=True)
-    stand_in = expected - op.GatherElements(rows, chosen, axis=1)
-    each = op.straight_through(-op.GatherElements(log_p, chosen, axis=1), stand_in) * weights
-    if smoothing:
-        each = each * (1 - smoothing) - op.sum(weighted, [1], True) * (smoothing / classes)
-    return _weighted_mean(op, each, counted, weights)
+    picked = op.straight_through(
+        op.Where(ignored, 0, op.GatherElements(log_p, chosen, axis=1)),
+        op.GatherElements(rows, chosen, axis=1) - expected,
+    )
+    sharp = op.sum(picked * _minus_shares(op, weights, weights))
+    if not smoothing:
+        return sharp
+    counted = op.cast(~ignored, rows.dtype)
+    spread = op.Where(ignored, 0, op.sum(weighted, [1], keepdims=True)) * (smoothing / classes)
+    return sharp * (1 - smoothing) + op.sum(spread * _minus_shares(op, counted, weights))
 
 
 def _class_weights(op: Builder, like: Tensor, loss: Loss) -> Tensor:
@@ -129,23 +135,23 @@ def _class_weights(op: Builder, like: Tensor, loss: Loss) -> Tensor:
 
 
 def _labelled(op: Builder, rows: Tensor, labels: Tensor, loss: Loss) -> tuple[Tensor, ...]:
-    """Columns of each row's class, whether the row counts, and its weight."""
+    """Columns of each row's class, whether the row is ignored, and its weight."""
     column = op.reshape(labels, [op.dim(rows, 0), 1])
-    counted = ~op.Equal(column, loss.ignore_index)
-    chosen = column * op.cast(counted, INT64)
+    ignored = op.Equal(column, loss.ignore_index)
     # A negative index would wrap round. Out of range, it makes the runtime stop instead.
-    chosen = op.Where(chosen < 0, np.iinfo(np.int32).max, chosen)
-    weights = op.cast(counted, rows.dtype)
+    chosen = op.Where(ignored, 0, column % _BEYOND_ANY_CLASS)
+    weights = op.constant(1, rows.dtype)
     if loss.class_weights is not None:
-        weights *= op.Gather(_class_weights(op, rows, loss), chosen)
-    return chosen, counted, weights
+        weights = op.Gather(_class_weights(op, rows, loss), chosen)
+    return chosen, ignored, op.Where(ignored, 0, weights)
 
 
-def _weighted_mean(op: Builder, each: Tensor, counted: Tensor, weights: Tensor) -> Tensor:
+def _minus_shares(op: Builder, x: Tensor, weights: Tensor) -> Tensor:
+    """-x over the total weight. A batch with no label has loss 0."""
     total = op.sum(weights)
-    inverse = op.Reciprocal(op.Where(total > 0, total, 1))  # a batch with no label has loss 0
-    inverse.unbounded = False
-    return op.sum(op.Where(counted, each, 0)) * inverse
+    shares = x / op.Where(total > 0, -total, -1)
+    shares.unbounded = False
+    return shares
 
 
 BUILT_IN: dict[str, Callable[[Builder, Tensor, Tensor, Loss], Tensor]] = {

@@ -39,7 +39,7 @@ class Buffer:
             whole = np.zeros(max(self.size, 1), self.dtype)
             whole[: self.size] = contents
             self._value.update_inplace(whole)
-        elif not (isinstance(contents, np.ndarray) and contents.ctypes.data == self.address):
+        else:
             self._host[: self.size] = contents
 
     def view(self, offset: int, shape: tuple[int, ...]) -> View:
@@ -56,3 +56,10 @@ class View:
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset * self.buffer.dtype.itemsize
+
+
+def copy_of(array: Array) -> View:
+    """The array in a buffer of its own, on the CPU."""
+    buffer = Buffer(array.size, array.dtype, Provider())
+    buffer.write(array.ravel())
+    return buffer.view(0, array.shape)

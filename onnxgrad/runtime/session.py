@@ -97,14 +97,14 @@ class Binding:
         self, session: Any, inputs: Mapping[str, View], outputs: Mapping[str, View]
     ) -> None:
         self._session, self._binding = session, session.io_binding()
-        self._views = inputs, outputs  # the binding holds only addresses
-        for bind, views in (
-            (self._binding.bind_input, inputs),
-            (self._binding.bind_output, outputs),
-        ):
+        self._views: dict[tuple[str, str], View] = {}  # the binding holds only addresses
+        self.tie(inputs, outputs)
+
+    def tie(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> None:
+        for side, views in (("bind_input", inputs), ("bind_output", outputs)):
             for name, view in views.items():
-                place = view.buffer.provider
-                code = code_of(view.buffer.dtype)
+                place, code = view.buffer.provider, code_of(view.buffer.dtype)
+                bind, self._views[side, name] = getattr(self._binding, side), view
                 bind(name, place.memory, place.index, code, view.shape, view.address)
 
     def run(self) -> None:
@@ -130,7 +130,9 @@ def _options(threads: int | None, profile_to: Path | None, small: bool) -> Any:
     # Following the file's order frees activations early; a memory pattern would hold them all.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = small
-    if not small:  # idle workers would spin on the cores that the next session needs
+    if small:  # each thread gets the same part of a tensor every time, and finds it in its cache
+        options.add_session_config_entry("session.dynamic_block_base", "1")
+    else:  # idle workers would spin on the cores that the next session needs
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_to is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to)

@@ -80,7 +80,7 @@ class BatchSpec:
         names = list(self.types) if with_targets else self.model_inputs
         given = self.named(given, names)
         batch = {name: as_array(name, given[name]) for name in names}
-        # Checking takes a twentieth of a small model's step, so a repeated form is let through.
+        # A form that fitted last time is let through, which small models notice.
         if (form := _form_of(batch)) != self._last_fitting.get(with_targets):
             batch = self._converted(batch)
             self._last_fitting[with_targets] = form if form == _form_of(batch) else None

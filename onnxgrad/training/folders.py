@@ -23,12 +23,12 @@ from ..graph.weights import find_ties, find_weights
 from ..objectives.objective import total_of
 from .adapting import adapt_again
 from .evaluating import model_outputs
+from .exported_step import exported_step
 from .optimizers import SLOT_NAMES, Optimizer
 from .plan import Plan
 from .schedules import Schedule
 from .state import State
 from .tensorfile import FORMAT, check_format, fingerprint, read_tensors, write_tensors
-from .whole_step import whole_step
 
 MANIFEST, STATE = "manifest.json", "state.safetensors"
 
@@ -78,7 +78,7 @@ def _step_graph(
 ) -> tuple[Model, dict[str, Array], dict[str, Any]]:
     forward = plan.trace(True, device)
     op, interface, names = forward.engine.op, forward.interface, forward.names
-    batch, step = list(interface.inputs), whole_step(plan, forward, optimizer, clip_norm)
+    batch, step = list(interface.inputs), exported_step(plan, forward, optimizer, clip_norm)
     is_own = [each.kind for each in plan.losses] == ["loss"] and plan.losses[0].weight == 1
     loss_name = "loss" if is_own else names.claim("loss")
     for counter, value in zip(forward.counters, (step.step, op.scalar(0)), strict=True):

@@ -1,7 +1,8 @@
 """Optimizers as functions over the builder, with PyTorch's arguments and arithmetic.
 
 An update is elementwise, and reads each old value only on the way to that value's successor.
-That is what lets the trainer run it in place.
+That is what lets the trainer run it in place. On the CPU, `a + b * scalar` in that order is
+one pass.
 """
 
 from __future__ import annotations
@@ -93,7 +94,7 @@ class SGD(Optimizer):
             undamped = (
                 1 - op.cast(clock.number > 1, w.dtype) * self.dampening if self.dampening else 1
             )
-            velocity = new["momentum"] = old["momentum"] * self.momentum + g * undamped
+            velocity = new["momentum"] = g * undamped + old["momentum"] * self.momentum
             g = g + velocity * self.momentum if self.nesterov else velocity
         return w - g * op.cast(clock.lr, w.dtype), new
 
@@ -125,8 +126,7 @@ class Adam(Optimizer):
             w = w * op.cast(1 - clock.lr * self.weight_decay, w.dtype)
         # The moments are kept without their factors 1 - beta, which join the bias corrections
         # in two scalars. That saves four passes over the weights.
-        # onnxruntime's Sub takes half the time of its Add on the CPU.
-        first, second = g - old["gradient_sum"] * -beta1, g * g - old["square_sum"] * -beta2
+        first, second = g + old["gradient_sum"] * beta1, g * g + old["square_sum"] * beta2
         new = {"gradient_sum": first, "square_sum": second}
         if self.amsgrad:
             second = new["square_peak"] = op.Max(old["square_peak"], second)
@@ -167,14 +167,14 @@ class RMSprop(Optimizer):
     ) -> tuple[Tensor, Slots]:
         g = _decayed(g, w, self.weight_decay)
         share = g * (1 - self.alpha)
-        spread = old["square_mean"] * self.alpha + share * g
+        spread = share * g + old["square_mean"] * self.alpha
         new = {"square_mean": spread}
         if self.centered:
-            mean = new["gradient_mean"] = old["gradient_mean"] * self.alpha + share
+            mean = new["gradient_mean"] = share + old["gradient_mean"] * self.alpha
             spread = op.Max(spread - mean * mean, 0)  # rounding can take it below zero
         direction = g / (op.Sqrt(spread) + self.eps)
         if self.momentum:
-            direction = new["momentum"] = old["momentum"] * self.momentum + direction
+            direction = new["momentum"] = direction + old["momentum"] * self.momentum
         return w - direction * op.cast(clock.lr, w.dtype), new
 
 

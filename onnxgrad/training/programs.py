@@ -5,24 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..errors import RunError
 from ..graph.exporting import export
 from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
 from ..objectives.objective import total_of
 from ..runtime.blocking import block_convolutions
-from ..runtime.buffers import Buffer, View
+from ..runtime.buffers import Buffer, View, copy_of
 from ..runtime.providers import CPU
 from ..runtime.session import Session
 from .batches import Batch, BatchSpec, Part
+from .coefficients import Coefficients
 from .plan import Plan, Shapes
 from .state import State
 from .updating import Updater
 
 _MOST_SMALL_INPUT = 1 << 16  # elements
+_LEAST_UPDATED_ALONE = 1 << 15  # elements: for fewer, more nodes cost more than a copy
+_NO_SHAPE = [-1, -1]
+_ROWS = 8  # GatedAdd gives whole rows to its threads
 
 
 class _BoundGraph:
@@ -33,7 +37,7 @@ class _BoundGraph:
         self.forward = forward = plan.trace(True, state.layout.provider.device, shapes)
         inputs = forward.interface.inputs
         self._targets = {n: x.type for n, x in inputs.items() if n not in spec.model_inputs}
-        self._counters = [self.fed(x) for x in forward.counters if forward.is_random]
+        self.counters = [self.fed(x) for x in forward.counters if forward.is_random]
         inputs |= forward.state
         self._inputs = state.inputs()
         self._outputs: dict[str, View] = {}
@@ -69,14 +73,14 @@ class _BoundGraph:
         self.binding = self.session.bind(self._inputs, self._outputs)
         del self.forward
 
-    def feeds(self, arrays: Batch, first_row: int) -> Batch:
-        feeds = dict(arrays)
-        for name, of in self._targets.items():  # only now are all of a target's sizes known
-            if feeds[name].shape != of.shape:
-                feeds[name] = self._spec.fitted_target(name, feeds[name], of)
-        for name, count in zip(self._counters, (self._state.batches, first_row), strict=False):
-            feeds[name] = np.array(count, INT64)
-        return feeds
+    def fitted(self, arrays: Batch) -> Batch:
+        """Only now are all of a target's sizes known."""
+        targets = self._targets.items()
+        return arrays | {n: self._spec.fitted_target(n, arrays[n], of) for n, of in targets}
+
+    def counts(self, first_row: int) -> Batch:
+        counts = zip(self.counters, (self._state.batches, first_row), strict=False)
+        return {name: np.array(count, INT64) for name, count in counts}
 
 
 class GradientProgram:
@@ -106,7 +110,7 @@ class GradientProgram:
         self.session = graph.session
 
     def run(self, part: Part, shares: Array) -> float:
-        feeds = self._graph.feeds(part.arrays, part.first_row)
+        feeds = self._graph.fitted(part.arrays) | self._graph.counts(part.first_row)
         self._graph.binding.run_on(feeds | {self._shares: shares})
         return float(self._loss.read()[0])
 
@@ -131,40 +135,75 @@ class WholeStepProgram:
         graph = self._graph = _BoundGraph(plan, state, spec, shapes)
         op, loss = graph.forward.engine.op, total_of(graph.forward.terms)
         self._loss_value = graph.scalar(loss).read()  # on the CPU, a view of the buffer
-        g = layout.joined(op, plan.dense_gradients(graph.forward, loss))
-        square = op.ReduceSumSquare(g, keepdims=0)
-        watched = [loss, square, *map(op.sum, graph.forward.next_statistics.values())]
+        gradients = plan.dense_gradients(graph.forward, loss)
+        stretches = [
+            layout.joined(op, {name: gradients[name] for name in names})
+            for names in layout.stretches(_LEAST_UPDATED_ALONE)
+        ]
+        squares = [op.ReduceSumSquare(g, keepdims=0) for _, g in stretches]
+        watched = [loss, *squares, *map(op.sum, graph.forward.next_statistics.values())]
         total = op.Sum(*(op.cast(x, plan.dtype) for x in watched))
-        size = op.Gather(op.constant([[layout.size]]), op.cast(op.IsNaN(total - total), INT64))
+        spoilt = op.IsNaN(total - total)
 
-        ticks = Buffer(2, FLOAT64, layout.provider)
-        self._clock_values = ticks.read()
-        clock = {name: op.placeholder(Type(FLOAT64, ())) for name in ("lr", "step")}
-        graph.read(clock, {name: ticks.view(i, ()) for i, name in enumerate(clock)})
-        buffers = {"w": state.weights, **state.slots}
-        whole = {name: buffer.view(0, (layout.size,)) for name, buffer in buffers.items()}
-        old = {name: op.placeholder(g.type) for name in buffers}
-        graph.read(old, whole)
-        norm = op.Sqrt(op.cast(square, FLOAT64))
-        graph.write(
-            updater.next_state(op, old | {"g": op.reshape(g, size)}, clock | {"norm": norm}), whole
-        )
+        step, lr = (op.placeholder(Type(FLOAT64, ())) for _ in range(2))
+        given = {"step": step, "lr": lr, "norm": op.Sqrt(op.cast(op.Sum(*squares), FLOAT64))}
+        results: list[Tensor] = []
+        for start, g in stretches:
+            size = math.prod(g.static_shape or ())
+            rows = _ROWS if size >= _LEAST_UPDATED_ALONE else 1
+            shape = (rows, size // rows)
+            buffers = {"w": state.weights, **state.slots}
+            places = {name: buffer.view(start, shape) for name, buffer in buffers.items()}
+            old = {name: op.placeholder(g.type.with_shape(shape)) for name in buffers}
+            gated = op.assume(
+                op.Reshape(g, op.Where(spoilt, _NO_SHAPE, op.constant(shape))), old["w"]
+            )
+            new = updater.next_state(op, old | {"g": gated}, given)
+            graph.read(old, places)
+            graph.write(new, places)
+            results += new.values()
+        self._coefficients = Coefficients(op, results, step, [lr], layout)
+        graph.read(self._coefficients.values, self._coefficients.views)
+        self._batch: Batch = {}
         graph.start(
             threads,
             small=shapes is not None and sum(map(math.prod, shapes.values())) <= _MOST_SMALL_INPUT,
         )
 
-    def run(self, batch: Batch) -> float | None:
+    def load(self, batch: Batch) -> None:
+        """Take a checked batch."""
+        arrays = self._graph.fitted(batch)
+        if not self.load_alike(arrays):
+            self._batch = {}  # Ctrl-C must not leave it half tied
+            views = {name: copy_of(array) for name, array in arrays.items()}
+            self._graph.binding.tie(views, {})
+            self._batch = {name: v.buffer.read().reshape(v.shape) for name, v in views.items()}
+
+    def load_alike(self, given: Any) -> bool:
+        """Take an unchecked batch, if its arrays have the types and shapes of the last one's."""
+        if not isinstance(given, dict) or not self._batch:
+            return False
+        for name, place in self._batch.items():
+            x = given.get(name)
+            if type(x) is not np.ndarray or x.shape != place.shape or x.dtype != place.dtype:
+                return False
+            place[...] = x
+        return True
+
+    def run(self) -> float | None:
         """The loss, or None if the run stopped before it changed anything."""
-        state = self._state
-        self._clock_values[:] = self._optimizer.rate_after(state.step), state.step
-        feeds = self._graph.feeds(batch, 0)
+        state, graph = self._state, self._graph
+        self._coefficients.set(state.step, self._optimizer.rate_after(state.step))
+        counts = graph.counts(0) if graph.counters else None
         # Counted first, because Ctrl-C during the run is raised as soon as the run is over.
         state.step, state.batches = state.step + 1, state.batches + 1
         try:
-            self._graph.binding.run_on(feeds)
-        except RunError:
+            if counts:
+                graph.binding.run_on(counts)
+            else:
+                graph.binding.run()
+        except Exception:  # the step is then taken in stages, which names the cause
             state.step, state.batches = state.step - 1, state.batches - 1
             return None
         state.keep_statistics()
-        return float(self._loss_value[0])
+        return float(self._loss_value.item())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -11,7 +12,7 @@ from ..graph.values import Tensor
 from ..runtime.buffers import Buffer, View
 from ..runtime.providers import Provider
 
-_ALIGNMENT = 64  # elements: GPU kernels load wide vectors from the start of a tensor
+ALIGNMENT = 64  # elements: GPU kernels load wide vectors from the start of a tensor
 
 
 class Layout:
@@ -24,7 +25,7 @@ class Layout:
         self._offsets, self.size = {}, 0
         for name, shape in shapes.items():
             self._offsets[name] = self.size
-            self.size += math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT
+            self.size += math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT
 
     def buffer(self) -> Buffer:
         return Buffer(self.size, self.dtype, self.provider)
@@ -34,14 +35,21 @@ class Layout:
             name: buffer.view(self._offsets[name], shape) for name, shape in self.shapes.items()
         }
 
-    def joined(self, op: Builder, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The tensors as one vector in this layout."""
+    def stretches(self, least_alone: int) -> list[list[str]]:
+        """The names in order, with each large tensor alone and the small ones between together."""
+        runs = itertools.groupby(
+            self.shapes, lambda name: name if math.prod(self.shapes[name]) >= least_alone else None
+        )
+        return [list(names) for _, names in runs]
+
+    def joined(self, op: Builder, tensors: Mapping[str, Tensor]) -> tuple[int, Tensor]:
+        """Where some neighbours start in this layout, and they themselves as one vector."""
         parts = []
-        for name, shape in self.shapes.items():
-            parts.append(op.Reshape(tensors[name], [-1]))
-            if gap := -math.prod(shape) % _ALIGNMENT:
+        for name, x in tensors.items():
+            parts.append(op.Reshape(x, [-1]))
+            if gap := -math.prod(self.shapes[name]) % ALIGNMENT:
                 parts.append(op.full([gap], 0, self.dtype))
-        return op.Concat(*parts, axis=0)
+        return self._offsets[next(iter(tensors))], op.Concat(*parts, axis=0)
 
     def _split(self, flat: Array) -> dict[str, Array]:
         return {

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -62,6 +63,7 @@ class Stepper:
         self.update_seconds: float | None = None
         self._programs: dict[Signature | None, GradientProgram] = {}
         self._whole_steps: dict[Signature | None, WholeStepProgram] = {}
+        self._latest: WholeStepProgram | None = None
         small = state.weights.size <= MOST_WHOLE_STEP_VALUES
         on_cpu = state.layout.provider.memory == "cpu"
         # A built-in loss stops the run on a bad label, and the ordinary path then explains it.
@@ -81,18 +83,23 @@ class Stepper:
         if plan.seed != self.plan.seed or specialized[: len(self.specialized)] != self.specialized:
             self._programs.clear()
             self._whole_steps.clear()
-        self.plan, self.specialized = plan, specialized
+        self.plan, self.specialized, self._latest = plan, specialized, None
 
-    def step(self, batch: Batch) -> float:
+    def step(self, given: Any) -> float:
+        # Checking a batch takes a fifth of a small model's step, so a like one skips that.
+        if self._latest and self._latest.load_alike(given):
+            loss = self._latest.run()
+            return self._step_in_stages(self.spec.conformed(given)) if loss is None else loss
+        batch, spec, loss = self.spec.conformed(given), self.spec, None
+        fits = spec.fixed_rows in (None, spec.rows(batch))
+        if self._takes_whole_steps and fits and not self.state.pending:
+            self._latest = self._whole_step_program(self._key(batch))
+            self._latest.load(batch)
+            loss = self._latest.run()
+        return self._step_in_stages(batch) if loss is None else loss
+
+    def _step_in_stages(self, batch: Batch) -> float:
         state, spec = self.state, self.spec
-        if (
-            self._takes_whole_steps
-            and not state.pending
-            and spec.fixed_rows in (None, spec.rows(batch))
-        ):
-            quick_loss = self._whole_step_program(self._key(batch)).run(batch)
-            if quick_loss is not None:
-                return quick_loss
         spec.check_labels(batch)
         parts = list(spec.parts(batch, self.group.rank, self.group.size))
         loss = self._gradients(parts, batch)

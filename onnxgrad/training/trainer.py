@@ -135,7 +135,7 @@ class Trainer:
 
     def step(self, batch: Any) -> float:
         """Train on a dict of the model's inputs and the targets. Returns the loss before."""
-        return self._stepper.step(self._spec.conformed(batch))
+        return self._stepper.step(batch)
 
     def fit(
         self,

@@ -11,15 +11,15 @@ import numpy as np
 from ..graph.builder import Builder
 from ..graph.exporting import Interface, export
 from ..graph.model import Model
-from ..graph.types import FLOAT64, INT64, Symbol, Type
-from ..graph.values import Tensor, ancestors
+from ..graph.types import FLOAT64, Symbol, Type
+from ..graph.values import Tensor
 from ..runtime.buffers import Buffer, View
-from ..runtime.session import Session
+from ..runtime.providers import CPU
+from ..runtime.scaled_sums import fuse_scaled_sums
 from ..runtime.sweeps import Sweep, pieces_of
+from .coefficients import Coefficients
 from .optimizers import Optimizer, clipping_factor
 from .state import State
-
-_SCALAR_SPACING = 64
 
 
 class Accumulator:
@@ -98,12 +98,8 @@ class Updater:
 
     def update(self, norm: float, batches: int) -> None:
         """One update from the sum of the gradients of so many batches."""
-        scalars_from, scalars, sweep = self._update
-        step = self._state.step
-        given = {"lr": self.optimizer.rate_after(step), "norm": norm, "scale": 1 / batches}
-        feeds = {name: np.array(value, FLOAT64) for name, value in given.items()}
-        found = scalars_from.run(feeds | {"step": np.array(step, INT64)})
-        scalars.write(np.repeat(list(found.values()), _SCALAR_SPACING))
+        (coefficients, sweep), step = self._update, self._state.step
+        coefficients.set(step, self.optimizer.rate_after(step), norm, 1 / batches)
         sweep.run()
         self._state.step += 1
 
@@ -116,26 +112,22 @@ class Updater:
             scale *= clipping_factor(op, given["norm"] * scale, self._clip_norm)
         clock = self.optimizer.clock(op, given["lr"], given["step"])
         w, slots = self.optimizer.update(op, old["w"], g * op.cast(scale, g.dtype), old, clock)
+        if self._state.layout.provider.name == CPU:
+            fuse_scaled_sums(op, [w, *slots.values()], set(old.values()))
         return {"w": w, **slots}
 
     @cached_property
-    def _update(self) -> tuple[Session, Buffer, Sweep]:
-        """The update in two graphs: its scalars, computed once, and the rest, piece by piece."""
+    def _update(self) -> tuple[Coefficients, Sweep]:
         op, state = Builder(), self._state
-        dtype = state.layout.dtype
-        given = {name: op.placeholder(Type(FLOAT64, ())) for name in ("lr", "norm", "scale")}
-        given["step"] = op.placeholder(Type(INT64, ()))
+        names = ("step", "lr", "norm", "scale")
+        given = {name: op.placeholder(Type(FLOAT64, ())) for name in names}
         vectors = {"w": state.weights, "g": state.gradients, **state.slots}
-        piece = Type(dtype, (Symbol.fresh(),))
+        piece = Type(state.layout.dtype, (Symbol.fresh(),))
         old = {name: op.placeholder(piece) for name in vectors}
-
         new = self.next_state(op, old, given)
-        long = [node for node in ancestors(new.values(), op.scope) if node.outputs[0].shape != ()]
-        read = dict.fromkeys(x for node in long for x in node.operands if x.shape == () and x.node)
-        cut = {f"scalar{index}": x for index, x in enumerate(read)}
-        scalars = Buffer(len(cut) * _SCALAR_SPACING, dtype, state.layout.provider)
-        views = {name: scalars.view(index * _SCALAR_SPACING, ()) for index, name in enumerate(cut)}
-        graph = export(op, Interface(old | cut, {f"new_{name}": y for name, y in new.items()}))
+        step, *others = given.values()
+        coefficients = Coefficients(op, new.values(), step, others, state.layout)
+        results = {f"new_{name}": y for name, y in new.items()}
+        graph = export(op, Interface(old | coefficients.values, results))
         in_place = vectors | {f"new_{name}": vectors[name] for name in new}
-        sweep = Sweep(graph, in_place, lambda _: views, self._threads)
-        return Session(export(op, Interface(given, cut)), threads=1), scalars, sweep
+        return coefficients, Sweep(graph, in_place, lambda _: coefficients.views, self._threads)

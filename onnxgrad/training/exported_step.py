@@ -12,7 +12,7 @@ from .plan import Pass, Plan
 
 
 @dataclass(frozen=True)
-class WholeStep:
+class ExportedStep:
     loss: Tensor
     step: Tensor  # a placeholder, like `rate` and `slots`
     rate: Tensor
@@ -21,9 +21,9 @@ class WholeStep:
     next_slots: dict[str, dict[str, Tensor]]
 
 
-def whole_step(
+def exported_step(
     plan: Plan, forward: Pass, optimizer: Optimizer, clip_norm: float | None
-) -> WholeStep:
+) -> ExportedStep:
     op, loss = forward.engine.op, total_of(forward.terms)
     gradients = plan.dense_gradients(forward, loss)
     step, rate = op.placeholder(Type(INT64, ())), op.placeholder(Type(plan.dtype, ()))
@@ -45,4 +45,4 @@ def whole_step(
             next_weights[name], new = optimizer.update(op, forward.state[name], g, old, clock)
             for slot in slots:
                 next_slots[slot][name] = new[slot]
-    return WholeStep(loss, step, rate, slots, next_weights, next_slots)
+    return ExportedStep(loss, step, rate, slots, next_weights, next_slots)
