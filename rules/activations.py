@@ -71,14 +71,15 @@ def softsign(op: Builder, g: Tensor, y: Tensor, x: Tensor) -> Cotangents:
 
 @rules.vjp("Gelu")
 def gelu(op: Builder, g: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> Cotangents:
-    square = x * x
     if approximate == "tanh":
+        square = x * x
         # (1 + tanh u) / 2 is sigmoid(2u), which takes fewer passes.
         gate = op.Sigmoid(x * (square * (2 * GELU_SCALE * GELU_CUBIC) + 2 * GELU_SCALE))
         steepness = square * (6 * GELU_SCALE * GELU_CUBIC) + 2 * GELU_SCALE
         return g * (gate + y * (1 - gate) * steepness)
-    density = op.Exp(square * -0.5 + math.log(GELU_SCALE))  # twice the normal density
-    return g * ((op.Erf(x * math.sqrt(0.5)) + x * density) * 0.5 + 0.5)
+    u = x * math.sqrt(0.5)
+    below = op.HardSigmoid(op.Erf(u), alpha=0.5, beta=0.5)  # (1 + erf u) / 2 in one pass
+    return g * (below + u * op.Exp(-0.5 * math.log(math.pi) - u * u))
 
 
 @rules.vjp("Softmax")

@@ -30,7 +30,8 @@ def input_gradient(
 ) -> Tensor:
     # At stride 1 the transpose is itself a convolution, whose kernel is the faster one here.
     if max(window.strides) == 1 and _is_pointwise(window, group):
-        return op.Conv(g, op.move_axis(w, 0, 1))
+        transposed = op.move_axis(op.Flatten(w), 0, 1)  # ten times faster as a matrix
+        return op.Conv(g, op.Unsqueeze(transposed, list(range(2, 2 + window.rank))))
     if max(window.strides) == 1 and _is_depthwise(w, group) and window.pads is not None:
         pads = [
             extent - 1 - pad for extent, pad in zip(window.extents * 2, window.pads, strict=True)
@@ -46,6 +47,14 @@ def weight_gradient(
 ) -> Tensor:
     if window.pads is None:
         x, window = pad_spatial(op, x, window.before, window.after), window.unpadded()
+    dw = _weight_gradient(op, g, x, w, window, group, device)
+    style = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
+    return op.known_as("ConvWeightGradient", dw, g, x, group=group, **style)
+
+
+def _weight_gradient(
+    op: Builder, g: Tensor, x: Tensor, w: Tensor, window: Window, group: int, device: str
+) -> Tensor:
     batch, width = op.dim(x, 0), op.dim(w, 1)
     if _is_pointwise(window, group):
         return op.reshape_like(_by_product(op, g, x, window), w)

@@ -23,7 +23,10 @@ def loop(
     tape = Tape(op, site.node)
     hoisted = [node for node in body.nodes if _can_hoist(node, tape, site)]
     products = [node for node in hoisted if node.op_type == "MatMul"]
-    tape.record([*(_varying_operand(n) for n in hoisted), *(n.outputs[0] for n in products)])
+    gates = [node for node in body.nodes if _is_gate(node, tape, active)]
+    behind_gates = _read_only_by(gates, body.nodes)
+    saved = [node for node in products if node not in behind_gates] + gates
+    tape.record([*map(_varying_operand, hoisted), *(node.outputs[0] for node in saved)])
     # Only the held operand's gradient is hoisted, and the other may come from outside too.
     read_inside = {*body.outputs, *map(_varying_operand, products)}
     for node in set(body.nodes) - set(hoisted):
@@ -34,16 +37,19 @@ def loop(
     def backward(step: Tensor, current: list[Tensor]) -> Trip:
         index = tape.trips - 1 - step
         given = dict(zip(body.inputs, tape.inputs_at(index), strict=True))
-        draws, taps = tape.draws_at(index), {}
+        draws, taps, repeated = tape.draws_at(index), {}, {}
 
         def intercept(node: Node, inputs: list[Tensor | None]) -> list[Tensor] | None:
+            if node in gates:
+                repeated[node] = op.repeat(node, inputs)
+                return repeated[node]
             if node not in hoisted:
                 return apply_draws(op, node, inputs, draws)
             held = _held_operand(node)
             (result,) = op.repeat(
                 node, [op.stop_gradient(held) if x is held else x for x in inputs]
             )
-            if node in products:  # read back rather than multiplied again
+            if node in saved:  # read back rather than multiplied again
                 result = op.straight_through(tape.at(node.outputs[0], index), result)
             taps[node] = op.distinct(result)
             return [taps[node]]
@@ -58,6 +64,9 @@ def loop(
         ]
         leaves = [given[state[k]] for k in carried]
         found = site.pull_back(seeds, [*leaves, *shared, *taps.values()], stop=given.values())
+        for node, (again,) in repeated.items():
+            if again.scope is op.scope:
+                op.replace(again, tape.at(node.outputs[0], index))
         earlier = [
             op.zeros_like(x) if dx is None else dx for x, dx in zip(leaves, found, strict=False)
         ]
@@ -79,6 +88,22 @@ def loop(
         held, total = _held_operand(node), _over_all_trips(op, node, per_trip, tape, site)
         dcaptured[held] = op.plus(dcaptured[held], total) if held in dcaptured else total
     return [None, None, *map(dstate.get, range(len(state))), *map(dcaptured.get, body.captures)]
+
+
+def _is_gate(node: Node, tape: Tape, active: set[Tensor]) -> bool:
+    """Its slope follows from its value, so saving that spares computing what leads to it."""
+    y = node.outputs[0]
+    return node.operator in ("Sigmoid", "Tanh") and y in active and tape.keeps_its_shape(y)
+
+
+def _read_only_by(gates: Sequence[Node], nodes: Sequence[Node]) -> set[Node]:
+    """The nodes whose values reach nothing but gates, through sums and splits."""
+    read: set[Tensor] = set()
+    for node in reversed(nodes):
+        passes_on = node.operator in ("Add", "Split") and read.isdisjoint(node.outputs)
+        if not (passes_on or node in gates):
+            read.update(node.sources)
+    return {node for node in nodes if read.isdisjoint(node.outputs)}
 
 
 def _what_flows(

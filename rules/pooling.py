@@ -113,7 +113,7 @@ def max_pool(
             op.replace(y, op.assume(values, y))
     # MaxUnpool would overwrite the sum where windows overlap.
     flat = scatter_along(op, op.Reshape(g, [-1]), op.Reshape(indices, [-1]), 0, op.count(x))
-    return op.reshape_like(flat, x)
+    return op.known_as("MaxPoolGradient", op.reshape_like(flat, x), g, x, y, **attributes)
 
 
 @rules.vjp("MaxUnpool", ignores=["kernel_shape", "pads", "strides"])

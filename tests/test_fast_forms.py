@@ -7,7 +7,7 @@ import onnxgrad
 from onnxgrad.autodiff.tracing import trace
 from onnxgrad.autodiff.transforms import reverse
 from onnxgrad.graph.loading import load
-from onnxgrad.runtime.blocking import block_size
+from onnxgrad.lowering.passes import block_size
 
 from .cases import layers
 from .models import initializers

@@ -14,7 +14,17 @@ import onnxgrad.rulekit
 from onnxgrad.autodiff import registry
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["errors", "graph", "objectives", "autodiff", "runtime", "training", "_public", "cli"]
+LAYERS = [
+    "errors",
+    "graph",
+    "objectives",
+    "autodiff",
+    "runtime",
+    "lowering",
+    "training",
+    "_public",
+    "cli",
+]
 
 
 def imports_of(path):

@@ -184,7 +184,8 @@ class Builder(ControlTracer):
 
     def pad(self, x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
         """Zeros along one axis. A negative amount crops."""
-        if all(isinstance(amount, int) and amount == 0 for amount in (before, after)):
+        known = (n.const if isinstance(n, Tensor) else n for n in (before, after))
+        if all(amount is not None and not np.any(amount) for amount in known):
             return x
         return self.pad_with_zeros(x, self.pads_for_all_axes(x, [before, after], [axis]))
 

@@ -49,7 +49,7 @@ class Tracer:
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Tensor:
         """A number or array as a graph value. Python's floats become float32."""
         with np.errstate(over="ignore"):
-            array = np.asarray(value, dtype)
+            array = np.asarray(value, dtype, order="C")
         if dtype is None and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(INT64) if not array.size else array
             array = array.astype(FLOAT32) if array.dtype == FLOAT64 else array
@@ -184,6 +184,15 @@ class Tracer:
         """From now on `node` makes `x`. A copy, as in `replace`, would stay in an output."""
         node.outputs, x.node = (x,), node
         self._enter(node)
+
+    def postpone(self, node: Node) -> None:
+        """Order the node after all that exist now."""
+        self._enter(node)
+
+    def known_as(self, name: str, y: Tensor, *inputs: Tensor, **attributes: Any) -> Tensor:
+        """Record what `y` is, so that the trainer may compute it in a faster way."""
+        y.meaning = Node(name, inputs, attributes, OWN_DOMAIN, outputs=(y,))
+        return y
 
     def assume(self, x: Tensor, like: Tensor) -> Tensor:
         """Record that `x` is known to have the shape of `like`."""

@@ -46,6 +46,7 @@ class Tensor:
     const: Array | None = None  # the value, if it is small and can never change
     entries: Array | None = None  # a partly known integer value: ints, symbols and None
     unbounded: bool = False  # downstream of a division or the like, so perhaps infinite
+    meaning: Node | None = None  # what the nodes that make it amount to
 
     __array_ufunc__ = None  # makes `array * tensor` come here
 

@@ -127,9 +127,10 @@ def _options(threads: int | None, profile_to: Path | None, small: bool) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or 0
-    # Following the file's order frees activations early; a memory pattern would hold them all.
+    # Following the file's order frees activations early. A memory pattern would hold them all,
+    # and planned reuse holds each until another tensor of its size comes.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = small
+    options.enable_mem_pattern = options.enable_mem_reuse = small
     if small:  # each thread gets the same part of a tensor every time, and finds it in its cache
         options.add_session_config_entry("session.dynamic_block_base", "1")
     else:  # idle workers would spin on the cores that the next session needs

@@ -12,8 +12,8 @@ import numpy as np
 from ..graph.exporting import export
 from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
+from ..lowering.passes import lower
 from ..objectives.objective import total_of
-from ..runtime.blocking import block_convolutions
 from ..runtime.buffers import Buffer, View, copy_of
 from ..runtime.providers import CPU
 from ..runtime.session import Session
@@ -68,7 +68,7 @@ class _BoundGraph:
         op, interface = self.forward.engine.op, self.forward.interface
         provider = self._state.layout.provider
         if provider.name == CPU:
-            block_convolutions(op, interface.outputs.values())
+            lower(op, interface.outputs.values())
         self.session = Session(export(op, interface), provider, threads, profile_to, small)
         self.binding = self.session.bind(self._inputs, self._outputs)
         del self.forward

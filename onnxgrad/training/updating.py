@@ -13,9 +13,9 @@ from ..graph.exporting import Interface, export
 from ..graph.model import Model
 from ..graph.types import FLOAT64, Symbol, Type
 from ..graph.values import Tensor
+from ..lowering.scaled_sums import fuse_scaled_sums
 from ..runtime.buffers import Buffer, View
 from ..runtime.providers import CPU
-from ..runtime.scaled_sums import fuse_scaled_sums
 from ..runtime.sweeps import Sweep, pieces_of
 from .coefficients import Coefficients
 from .optimizers import Optimizer, clipping_factor

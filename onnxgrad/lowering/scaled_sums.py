@@ -13,9 +13,9 @@ from ..graph.builder import Builder
 from ..graph.exporting import Interface, export
 from ..graph.types import FLOAT32, Type
 from ..graph.values import Node, Tensor, ancestors
-from .buffers import Buffer
-from .providers import Provider
-from .session import Session
+from ..runtime.buffers import Buffer
+from ..runtime.providers import Provider
+from ..runtime.session import Session
 
 
 def fuse_scaled_sums(
