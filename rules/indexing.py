@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxgrad.rulekit import Builder, Cotangents, RuleSet, Site, Size, Tensor, UnsupportedError
 
+from .products import rows_product
 from .reductions import Factors
 
 rules = RuleSet()
@@ -19,6 +20,11 @@ def scatter_along(op: Builder, g: Tensor, positions: Tensor, axis: int, size: Si
     return op.scatter_add(op.full(sizes, 0, g.dtype), column, g, axis)
 
 
+def _is_short_table(rows: Size, width: Size) -> bool:
+    """Whether a product with one-hot rows beats a scatter, which is slow for each element."""
+    return isinstance(rows, int) and isinstance(width, int) and 0 < rows <= min(width, 256)
+
+
 @rules.vjp("Gather")
 def gather(
     op: Builder, g: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int
@@ -29,6 +35,9 @@ def gather(
         index = int(indices.const.item())
         first = index if index >= 0 else size + index
         spread = op.pad(op.reshape(g, [before, 1, after]), 1, first, size - first - 1)
+    elif axis == 0 and _is_short_table(size, after) and not g.unbounded:
+        hot = op.Equal(op.reshape(op.cast(indices, np.int64) % size, [count, 1]), op.arange(size))
+        spread = rows_product(op, op.cast(hot, g.dtype), op.reshape(g, [count, after]))
     elif axis == 0:
         rows = op.reshape(g, [count, after])
         spread = scatter_along(op, rows, op.reshape(indices, [count]), 0, size)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from onnxgrad.rulekit import Body, Builder, Cotangents, Node, RuleSet, Site, Tensor, Trip
 
 from .dropout import apply_draws
-from .products import rows_product
+from .products import rows_product, swap_last_axes
 from .tape import Tape
 
 rules = RuleSet()
@@ -32,6 +32,8 @@ def loop(
     for node in set(body.nodes) - set(hoisted):
         read_inside.update(node.sources if active.intersection(node.outputs) else ())
     shared = [x for x in body.captures if site.needs(x) and x in read_inside]
+    # Transposed once, out here, the matrices are quicker to multiply by on every trip back.
+    transposed = {node: swap_last_axes(op, _held_operand(node)) for node in products}
     slots: dict[Node, int] = {}  # which stacked output holds each hoisted node's cotangents
 
     def backward(step: Tensor, current: list[Tensor]) -> Trip:
@@ -46,9 +48,10 @@ def loop(
             if node not in hoisted:
                 return apply_draws(op, node, inputs, draws)
             held = _held_operand(node)
-            (result,) = op.repeat(
-                node, [op.stop_gradient(held) if x is held else x for x in inputs]
-            )
+            constant = op.stop_gradient(transposed.get(node, held))
+            if node in transposed:
+                constant = swap_last_axes(op, constant)
+            (result,) = op.repeat(node, [constant if x is held else x for x in inputs])
             if node in saved:  # read back rather than multiplied again
                 result = op.straight_through(tape.at(node.outputs[0], index), result)
             taps[node] = op.distinct(result)

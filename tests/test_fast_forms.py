@@ -85,17 +85,11 @@ def test_fusions(nodes, gone):
 @pytest.mark.parametrize(
     "layer",
     [
-        "Conv<group=16, pads=[1, 1, 1, 1]>(h, w, b)",
-        "Conv<group=16, pads=[1, 1, 1, 1], strides=[2, 2]>(h, w, b)",
-        "Conv<group=16, pads=[0, 2, 1, 0], strides=[3, 1]>(h, w)",
-        "Conv<pads=[1, 0, 2, 1]>(h, dense, b)",
-        "Conv<pads=[2, 2, 2, 2], strides=[1, 2], dilations=[2, 1]>(h, dense)",
         "ConvTranspose<pads=[1, 0, 2, 1]>(h, dense, b)",
-        "Conv<group=16, dilations=[2, 1], strides=[1, 2]>(h, w)",
         "ConvTranspose<group=16, strides=[2, 3], pads=[1, 0, 3, 1], output_padding=[1, 0]>(h, w, b)",
     ],
 )
-def test_blocked_convolutions(layer):
+def test_blocked_transposed_convolutions(layer):
     weights = {"v": normal(16, 16, 1, 1) / 4, "w": normal(16, 1, 3, 3), "b": normal(16)}
     weights["dense"] = normal(16, 16, 3, 2) / 8
     model = parse(

@@ -42,6 +42,17 @@ def test_steps_at_any_batch_size(batch_axis, provider):
     assert trainer.predict({"x": normal(7, 4)})["y"].shape == (7, 3)
 
 
+@pytest.mark.parametrize(
+    "laid_out", [np.asfortranarray, lambda x: np.repeat(x, 2, 0)[::2], lambda x: x.astype(">f4")]
+)
+def test_a_later_batch_in_another_order_of_memory(laid_out):
+    trainer = Trainer(mlp(), "mse", SGD(0))
+    trainer.step(regression())
+    batch = regression(seed=1)
+    loss, _ = mlp_loss_and_gradients(initializers(mlp()), **batch)
+    assert trainer.step({n: laid_out(x) for n, x in batch.items()}) == pytest.approx(loss, rel=1e-5)
+
+
 def test_a_fixed_batch_weighs_ignored_labels_and_classes_as_one_batch_does():
     batch = classification(7) | {
         "target": np.array([0, -100, 2, 2, -100, 1, 0]),
@@ -80,6 +91,8 @@ def test_a_non_finite_step_changes_nothing(spoilt, accumulate):
         ({"x": [[1], [1, 2]]}, "'x' is not an array"),
         ({"target": np.arange(8)}, "'target' holds the label 3, but labels are 0 to 2"),
         ({"target": np.full(8, -1)}, "the label -1"),
+        ({"target": np.full(8, 2**31 - 1)}, "the label 2147483647"),
+        ({"target": np.full(8, -(2**63))}, "the label -9223372036854775808"),
         ({"target": np.full(8, 0.5)}, "'target' holds 0.5"),
         ({"target": np.zeros(7, int)}, "'target' has (shape .7., but the loss expects .8.|7 rows)"),
         ({"target": np.eye(3)[[0] * 8]}, "for one-hot targets"),

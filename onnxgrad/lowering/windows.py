@@ -67,12 +67,12 @@ class Windows(NamedTuple):
         return np.where(inside, pixel, self.pixels).reshape(-1, self.positions)
 
 
-def pick(op: Builder, rows: Tensor, table: Array, fill: float = 0.0) -> Tensor:
-    """The channels of each pixel that the table names, and `fill` for one past the last."""
+def pick(op: Builder, rows: Tensor, table: Array) -> Tensor:
+    """The channels of each pixel that the table names, and zeros for one past the last."""
     *leading, channels = shape_of(rows)
     pixels = op.reshape(rows, [-1, channels])
     if table.max() == math.prod(leading):
-        pixels = op.Concat(pixels, op.full([1, channels], fill, rows.dtype), axis=0)
+        pixels = op.Concat(pixels, op.full([1, channels], 0, rows.dtype), axis=0)
     return op.Gather(pixels, table.astype(np.int32))
 
 

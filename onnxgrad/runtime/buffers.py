@@ -56,10 +56,3 @@ class View:
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset * self.buffer.dtype.itemsize
-
-
-def copy_of(array: Array) -> View:
-    """The array in a buffer of its own, on the CPU."""
-    buffer = Buffer(array.size, array.dtype, Provider())
-    buffer.write(array.ravel())
-    return buffer.view(0, array.shape)

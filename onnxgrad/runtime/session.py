@@ -17,6 +17,7 @@ from .buffers import View
 from .providers import CPU, Provider
 
 _LEAST_SHARED_BYTES = 1 << 16
+_NO_FEEDS: Mapping[str, Any] = {}
 _SOURCE_LOCATION = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|\S+\.(cc|h):\d+ (\S+ )?\S+::\S*\(.*?\)( const)?( \[with.*?\])? "
@@ -97,27 +98,28 @@ class Binding:
         self, session: Any, inputs: Mapping[str, View], outputs: Mapping[str, View]
     ) -> None:
         self._session, self._binding = session, session.io_binding()
-        self._views: dict[tuple[str, str], View] = {}  # the binding holds only addresses
-        self.tie(inputs, outputs)
-
-    def tie(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> None:
-        for side, views in (("bind_input", inputs), ("bind_output", outputs)):
+        self._views = inputs, outputs  # the binding holds only addresses
+        for bind, views in (
+            (self._binding.bind_input, inputs),
+            (self._binding.bind_output, outputs),
+        ):
             for name, view in views.items():
-                place, code = view.buffer.provider, code_of(view.buffer.dtype)
-                bind, self._views[side, name] = getattr(self._binding, side), view
+                place = view.buffer.provider
+                code = code_of(view.buffer.dtype)
                 bind(name, place.memory, place.index, code, view.shape, view.address)
 
-    def run(self) -> None:
+    def run(self, feeds: Mapping[str, Any] = _NO_FEEDS) -> None:
+        """The least that a run takes. Errors are onnxruntime's own."""
+        for name, array in feeds.items():
+            self._binding.bind_cpu_input(name, array)
         self._session.run_with_iobinding(self._binding)
 
     def run_on(self, feeds: Mapping[str, Any], fetched: Sequence[str] = ()) -> dict[str, Any]:
         """Run with more inputs. `fetched` is for bindings that tie no output to a buffer."""
         with runtime_errors("run the graph"):
-            for name, array in feeds.items():
-                self._binding.bind_cpu_input(name, array)
             for name in fetched:  # bound afresh, since the last run's sizes would be enforced
                 self._binding.bind_output(name)
-            self.run()
+            self.run(feeds)
             results = self._binding.copy_outputs_to_cpu() if fetched else []
         return dict(zip(fetched, results, strict=True))
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..graph.exporting import export
-from ..graph.types import FLOAT64, INT64, Array, Type
+from ..graph.types import FLOAT64, INT64, Array, DType, Type
 from ..graph.values import Tensor
 from ..lowering.passes import lower
 from ..objectives.objective import total_of
-from ..runtime.buffers import Buffer, View, copy_of
+from ..runtime.buffers import Buffer, View
 from ..runtime.providers import CPU
 from ..runtime.session import Session
 from .batches import Batch, BatchSpec, Part
@@ -164,44 +164,31 @@ class WholeStepProgram:
             results += new.values()
         self._coefficients = Coefficients(op, results, step, [lr], layout)
         graph.read(self._coefficients.values, self._coefficients.views)
-        self._batch: Batch = {}
+        self._form: list[tuple[str, tuple[int, ...], DType]] = []
         graph.start(
             threads,
             small=shapes is not None and sum(map(math.prod, shapes.values())) <= _MOST_SMALL_INPUT,
         )
 
-    def load(self, batch: Batch) -> None:
-        """Take a checked batch."""
-        arrays = self._graph.fitted(batch)
-        if not self.load_alike(arrays):
-            self._batch = {}  # Ctrl-C must not leave it half tied
-            views = {name: copy_of(array) for name, array in arrays.items()}
-            self._graph.binding.tie(views, {})
-            self._batch = {name: v.buffer.read().reshape(v.shape) for name, v in views.items()}
+    def run(self, batch: Batch) -> float | None:
+        """Like `run_alike`, on a checked batch of any form."""
+        feeds = self._graph.fitted(batch)
+        self._form = [(name, x.shape, x.dtype) for name, x in feeds.items()]
+        return self.run_alike(feeds)
 
-    def load_alike(self, given: Any) -> bool:
-        """Take an unchecked batch, if its arrays have the types and shapes of the last one's."""
-        if not isinstance(given, dict) or not self._batch:
-            return False
-        for name, place in self._batch.items():
-            x = given.get(name)
-            if type(x) is not np.ndarray or x.shape != place.shape or x.dtype != place.dtype:
-                return False
-            place[...] = x
-        return True
-
-    def run(self) -> float | None:
-        """The loss, or None if the run stopped before it changed anything."""
+    def run_alike(self, given: Mapping[str, Any]) -> float | None:
+        """The loss. None, with no change, if the run stopped or the batch is unlike the last."""
         state, graph = self._state, self._graph
+        feeds: dict[str, Any] = graph.counts(0) if graph.counters else {}
+        for name, shape, dtype in self._form:
+            x = feeds[name] = given.get(name)
+            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+                return None
         self._coefficients.set(state.step, self._optimizer.rate_after(state.step))
-        counts = graph.counts(0) if graph.counters else None
         # Counted first, because Ctrl-C during the run is raised as soon as the run is over.
         state.step, state.batches = state.step + 1, state.batches + 1
         try:
-            if counts:
-                graph.binding.run_on(counts)
-            else:
-                graph.binding.run()
+            graph.binding.run(feeds)
         except Exception:  # the step is then taken in stages, which names the cause
             state.step, state.batches = state.step - 1, state.batches - 1
             return None

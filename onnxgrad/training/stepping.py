@@ -87,15 +87,14 @@ class Stepper:
 
     def step(self, given: Any) -> float:
         # Checking a batch takes a fifth of a small model's step, so a like one skips that.
-        if self._latest and self._latest.load_alike(given):
-            loss = self._latest.run()
-            return self._step_in_stages(self.spec.conformed(given)) if loss is None else loss
-        batch, spec, loss = self.spec.conformed(given), self.spec, None
+        loss = self._latest.run_alike(given) if self._latest and type(given) is dict else None
+        if loss is not None:
+            return loss
+        batch, spec = self.spec.conformed(given), self.spec
         fits = spec.fixed_rows in (None, spec.rows(batch))
         if self._takes_whole_steps and fits and not self.state.pending:
             self._latest = self._whole_step_program(self._key(batch))
-            self._latest.load(batch)
-            loss = self._latest.run()
+            loss = self._latest.run(batch)
         return self._step_in_stages(batch) if loss is None else loss
 
     def _step_in_stages(self, batch: Batch) -> float:

@@ -59,6 +59,7 @@ CASES = [
     Case(
         "Gather_inner", "y = Gather<axis=-2>(x, i)", x=(2, 3, 2), i=np.array([1, 1, -3], np.int32)
     ),
+    Case("Gather_short", "y = Gather(x, i)", x=(3, 2, 2), i=np.array([[0, -1], [2, 0]], np.int32)),
     Case("Gather_scalar", "y = Gather<axis=1>(x, i)", x=(2, 3, 2), i=np.array(-1)),
     Case(
         "GatherElements",
