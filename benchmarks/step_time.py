@@ -47,12 +47,16 @@ def time_pytorch(name, _, options):
     return timed(step, options.seconds)
 
 
-def time_onnxgrad(_, folder, options):
+def trainer_and_batch(folder, options):
     import onnxgrad
 
-    batch = dict(np.load(folder / "batch.npz"))
     settings = {"provider": options.provider, "threads": options.threads}
     trainer = onnxgrad.Trainer(folder / "model.onnx", optimizer=onnxgrad.AdamW(RATE), **settings)
+    return trainer, dict(np.load(folder / "batch.npz"))
+
+
+def time_onnxgrad(_, folder, options):
+    trainer, batch = trainer_and_batch(folder, options)
     result = timed(lambda: trainer.step(batch), options.seconds)
     if options.profile:
         timings = trainer.profile(batch)
