@@ -53,6 +53,16 @@ def test_a_later_batch_in_another_order_of_memory(laid_out):
     assert trainer.step({n: laid_out(x) for n, x in batch.items()}) == pytest.approx(loss, rel=1e-5)
 
 
+def test_weights_that_are_each_other_s_gradient():
+    weights = {"a": normal(256, 128), "b": normal(256, 128, seed=1)}
+    model = parse(
+        "g (float[n] x) => (float y) { p = Mul(a, b) y = ReduceSum<keepdims=0>(p) }", **weights
+    )
+    _, after = after_one_step(model, {"x": floats(1)}, "y")
+    a, b = weights.values()
+    assert_same_weights(after, {"a": a - b, "b": b - a}, 1e-6)
+
+
 def test_a_fixed_batch_weighs_ignored_labels_and_classes_as_one_batch_does():
     batch = classification(7) | {
         "target": np.array([0, -100, 2, 2, -100, 1, 0]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,14 @@ _SOURCE_LOCATION = re.compile(
 )
 
 
+class Rhythm(enum.Enum):
+    ORDINARY = enum.auto()
+    RAPID = enum.auto()  # a quick graph that runs again and again with nothing in between
+    # Each thread then finds its share of a tensor in its own cache. But a late thread's share is
+    # cut up anew, so results repeat exactly only if no kernel's rounding depends on the cuts.
+    RAPID_IN_EQUAL_SHARES = enum.auto()
+
+
 @contextlib.contextmanager
 def runtime_errors(action: str) -> Iterator[None]:
     """onnxruntime's exceptions have no base class of their own."""
@@ -43,14 +52,14 @@ class Session:
         provider: Provider | None = None,
         threads: int | None = None,
         profile_to: Path | None = None,
-        small: bool = False,
+        rhythm: Rhythm = Rhythm.ORDINARY,
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"threads must be at least 1, not {threads}")
         self.provider = provider or Provider()
         self.inputs = [entry.name for entry in model.inputs]
         self.outputs = model.outputs
-        options = _options(threads, profile_to, small)
+        options = _options(threads, profile_to, rhythm)
         proto, self._shared = model.copy_of_proto(), {}
         main = {tensor.name for tensor in proto.graph.initializer}
         for tensor, stored in model.stubs_in(proto):
@@ -124,18 +133,19 @@ class Binding:
         return dict(zip(fetched, results, strict=True))
 
 
-def _options(threads: int | None, profile_to: Path | None, small: bool) -> Any:
-    """`small` is for a quick graph that runs again and again with nothing in between."""
+def _options(threads: int | None, profile_to: Path | None, rhythm: Rhythm) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = threads or 0
     # Following the file's order frees activations early. A memory pattern would hold them all,
     # and planned reuse holds each until another tensor of its size comes.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-    options.enable_mem_pattern = options.enable_mem_reuse = small
-    if small:  # each thread gets the same part of a tensor every time, and finds it in its cache
+    options.enable_mem_pattern = options.enable_mem_reuse = rhythm is not Rhythm.ORDINARY
+    if rhythm is Rhythm.RAPID_IN_EQUAL_SHARES:
         options.add_session_config_entry("session.dynamic_block_base", "1")
-    else:  # idle workers would spin on the cores that the next session needs
+    if (
+        rhythm is Rhythm.ORDINARY
+    ):  # idle workers would spin on the cores that the next session needs
         options.add_session_config_entry("session.force_spinning_stop", "1")
     if profile_to is not None:
         options.enable_profiling, options.profile_file_prefix = True, str(profile_to)

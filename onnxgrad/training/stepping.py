@@ -18,9 +18,10 @@ from ..graph.names import quoted
 from .batches import Batch, BatchSpec, Part
 from .group import Group
 from .plan import Plan, Shapes
-from .programs import GradientProgram, WholeStepProgram
+from .programs import GradientProgram
 from .state import State
 from .updating import Accumulator, Updater
+from .whole_step import WholeStepProgram
 
 # The first shapes seen get a session of their own, and later ones share a general one. The
 # list is never reordered and is checkpointed, since the two kinds round differently.
