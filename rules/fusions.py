@@ -98,21 +98,52 @@ def _mean_over_last_axis(x: Tensor) -> Tensor | None:
     return source if axes.const is not None and axes.const.tolist() in last else None
 
 
+def _epsilon_in(root: Tensor, x: Tensor) -> float | None:
+    """If `root` is sqrt(mean(x²) + epsilon) over the last axis."""
+    node = root.made_by("Sqrt")
+    padded = node and node.operands[0].made_by("Add")
+    if padded is None or x.dtype != np.float32:
+        return None
+    square = _mean_over_last_axis(padded.operands[0])
+    is_square = square is not None and _polynomial(square, x, 1) == {2: 1}
+    return _number(padded.operands[1]) if is_square else None
+
+
 @rules.fusion("Div")
 def standardizing(op: Builder, centred: Tensor, deviation: Tensor) -> Tensor | None:
     """(x - mean) / sqrt(variance + epsilon), to which the scale and the bias are added below."""
-    difference, root = centred.made_by("Sub"), deviation.made_by("Sqrt")
-    padded = root and root.operands[0].made_by("Add")
-    if difference is None or padded is None or centred.dtype != np.float32:
+    difference, epsilon = centred.made_by("Sub"), _epsilon_in(deviation, centred)
+    if epsilon is None:
         return None
-    (x, mean), (variance, epsilon) = difference.operands, padded.operands
-    square = _mean_over_last_axis(variance)
-    if square is None or _number(epsilon) is None or _mean_over_last_axis(mean) is not x:
-        return None
-    if _polynomial(square, centred, 1) != {2: 1}:
-        return None
-    ones = op.full([op.dim(x, -1)], 1, x.dtype)
-    return op.LayerNormalization(x, ones, epsilon=_number(epsilon))
+    if (
+        difference is None
+        or _mean_over_last_axis(difference.operands[1]) is not difference.inputs[0]
+    ):
+        return _rms_normalized(op, centred, epsilon)
+    x = difference.operands[0]
+    return op.LayerNormalization(x, op.full([op.dim(x, -1)], 1, x.dtype), epsilon=epsilon)
+
+
+@rules.fusion("Mul")
+def rms_norm(op: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """x times 1 / sqrt(mean(x²) + epsilon)."""
+    for x, inverse in ((a, b), (b, a)):
+        node = inverse.made_by("Reciprocal", "Div")
+        if node is None or (node.op_type == "Div" and _number(node.operands[0]) != 1):
+            continue
+        if (epsilon := _epsilon_in(node.operands[-1], x)) is not None:
+            return _rms_normalized(op, x, epsilon)
+    return None
+
+
+def _rms_normalized(op: Builder, x: Tensor, epsilon: float) -> Tensor:
+    """RMSNormalization itself needs opset 23, at which other operators lose their CUDA kernels."""
+    inverse = op.Reciprocal(op.Sqrt(op.ReduceMean(x * x, [-1]) + epsilon))
+    inverse.unbounded = x.unbounded or epsilon <= 0
+    unit = x * inverse
+    direction, scale = op.stop_gradient(unit), op.stop_gradient(inverse)
+    along = op.ReduceMean(x * direction, [-1]) * -scale
+    return op.straight_through(unit, x * scale + direction * along)
 
 
 def _unbiased_layer_norm(y: Tensor, parameter: Tensor) -> Node | None:

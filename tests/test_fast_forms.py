@@ -31,6 +31,7 @@ ERF = "d = Div(h, root) e = Erf(d) s = Add(e, one)"
 TANH = "c = Pow(h, three) k = Mul(cubic, c) u = Add(h, k) v = Mul(u, scale) t = Tanh(v) s = Add(one, t)"
 NORM = """m = ReduceMean<axes=[-1]>(h) c = Sub(h, m) q = Pow(c, two) v = ReduceMean<axes=[-1]>(q)
     p = Add(v, eps) r = Sqrt(p) n = Div(c, r)"""
+RMS = "q = Pow(h, two) v = ReduceMean<axes=[-1]>(q) p = Add(v, eps) r = Sqrt(p)"
 
 
 def check_step(model, x):
@@ -68,6 +69,10 @@ def check_step(model, x):
         ("s = Sigmoid(h) y = Mul(h, s)", None),
         (f"{NORM} a = Mul(n, gain) y = Add(a, bias)", "Sqrt"),
         (f"{NORM} a = Mul(n, gain) b = Mul(a, bias) y = Add(b, c)", "Sqrt"),
+        (f"{RMS} i = Div(one, r) n = Mul(h, i) y = Mul(gain, n)", "Pow"),
+        (f"{RMS} i = Reciprocal(r) n = Mul(i, h) y = Add(n, r)", None),
+        (f"{RMS} i = Div(two, r) y = Mul(h, i)", None),
+        (f"{RMS} y = Div(h, r)", "Pow"),
         (f"{NORM.replace('[-1]', '[0]')} y = Mul(n, gain)", None),
     ],
 )
