@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Cotangents, Outputs, RuleSet, Site, Size, Tensor
+from onnxgrad.rulekit import (
+    Builder,
+    Cotangents,
+    Outputs,
+    RuleSet,
+    Site,
+    Size,
+    Tensor,
+    UnsupportedError,
+)
 
 from .indexing import scatter_along, survivors
 from .windows import Window, fit_spatial, spatial_sizes, spread, window_of
@@ -48,8 +57,14 @@ def average_pool(
     op: Builder, g: Tensor, y: Tensor, x: Tensor, *, count_include_pad: int, **attributes: Any
 ) -> Cotangents:
     window = window_of(op, x, attributes)
-    unpadded = window.pads is not None and not any(window.pads)
-    if (unpadded or count_include_pad) and not attributes["ceil_mode"]:
+    each = zip(spatial_sizes(op, x, window.rank), window.before, window.after, strict=True)
+    rooms = [sum(sizes) - extent for sizes, extent in zip(each, window.extents, strict=True)]
+    overhangs = any(isinstance(room, int) and room < 0 for room in rooms)
+    if overhangs and count_include_pad and not attributes["ceil_mode"]:
+        raise UnsupportedError("its window is larger than its padded input")
+    fits = all(isinstance(room, int) and room >= 0 for room in rooms)
+    all_inside = fits and window.pads is not None and not any(window.pads)
+    if (all_inside or count_include_pad) and not attributes["ceil_mode"]:
         return _spread_evenly(op, g * (1 / math.prod(attributes["kernel_shape"])), x, window)
     shares = op.constant(1, g.dtype)
     for axis, size in enumerate(spatial_sizes(op, x, window.rank)):

@@ -84,7 +84,13 @@ def window_of(
             spatial_sizes(op, x, window.rank), window.strides, window.extents, strict=True
         )
     ]
-    return with_total_padding(window, totals, auto_pad)
+    if weight is None:
+        return with_total_padding(window, totals, auto_pad)
+    # onnxruntime's Conv starts cropping at a total that is one lower than its pools do.
+    nudged = [op.maximum(total, op.minimum(total + 1, 0)) for total in totals]
+    before = with_total_padding(window, nudged, auto_pad).before
+    after = [total - start for total, start in zip(totals, before, strict=True)]
+    return replace(window, before=before, after=after)
 
 
 def pad_spatial(op: Builder, x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:

@@ -176,3 +176,21 @@ def test_a_padded_kernel_is_not_fused_as_padding():
     second = onnxgrad.add_gradients(first, of="v_grad", wrt="signal", seed="ones")
     onnx.checker.check_model(second)
     assert_array_equal(run(second, v=normal(1, 1, 3))["signal_grad"], [[[1, 2, 1]]])
+
+
+def test_output_padding_does_not_enlarge_a_same_size():
+    layer = 'ConvTranspose<auto_pad="SAME_UPPER", strides=[2], output_padding=[1]>(x, w)'
+    model = parse(
+        f"g (float[1, 1, 4] x) => (float y) {{ h = {layer} y = ReduceMean<keepdims=0>(h) }}",
+        w=floats(1, 2, 3).reshape(1, 1, 3),
+    )
+    x = floats(1, 1, 1, 1).reshape(1, 1, 4)
+    trainer = onnxgrad.Trainer(model, "y", onnxgrad.SGD(1))
+    trainer.step({"x": x})
+    for tap, after in enumerate(trainer.weights["w"].ravel()):
+        raised = floats(1, 2, 3)
+        raised[tap] += 1
+        moved = onnx.ModelProto.FromString(model.SerializeToString())
+        moved.graph.initializer[0].raw_data = raised.tobytes()
+        slope = run(moved, x=x)["y"] - run(model, x=x)["y"]
+        assert tap + 1 - after == pytest.approx(slope, abs=1e-5)

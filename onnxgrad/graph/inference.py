@@ -243,6 +243,29 @@ def _convolved(node: Node) -> Shape | None:
     return x.shape[0] if x.shape else Symbol.fresh(), w.shape[0], *unknown_shape(w.rank - 2)
 
 
+def _deconvolved(node: Node) -> Shape | None:
+    """onnx adds output_padding to a SAME size, and gives up on an output_shape below the input."""
+    x, w = (each.shape for each in node.operands[:2])
+    wanted, same = attribute(node, "output_shape"), attribute(node, "auto_pad").startswith("SAME")
+    if x is None or w is None or not (wanted or same):
+        return None
+    rank = len(x) - 2
+    filters = w[1] * attribute(node, "group") if isinstance(w[1], int) else Symbol.fresh()
+    if wanted:
+        return x[0], filters, *wanted[-rank:]
+    strides, dilations = (attribute(node, name) or [1] * rank for name in ("strides", "dilations"))
+    extras = attribute(node, "output_padding") or [0] * rank
+    sizes = [
+        n * stride + min((k - 1) * dilation + 1 + extra - stride, 0)
+        if isinstance(n, int) and isinstance(k, int)
+        else Symbol.fresh()
+        for n, k, stride, dilation, extra in zip(
+            x[2:], w[2:], strides, dilations, extras, strict=True
+        )
+    ]
+    return x[0], filters, *sizes
+
+
 def _multiplied(node: Node) -> Shape | None:
     a, b = (x.shape for x in node.operands)
     if a is None or b is None or min(len(a), len(b)) < 2:
@@ -260,6 +283,7 @@ def _sequence_type(node: Node, inferred: Type) -> Type:
 _SHARPER: dict[str, Callable[[Node], Shape | None]] = {
     "ConstantOfShape": lambda node: _as_shape(node.inputs[0]),
     "Conv": _convolved,
+    "ConvTranspose": _deconvolved,
     "Expand": _expanded,
     "Gemm": lambda node: None if all(x.shape for x in node.operands[:2]) else unknown_shape(2),
     "MatMul": _multiplied,

@@ -79,6 +79,8 @@ CASES = [
     conv("same_upper", 'auto_pad="SAME_UPPER", strides=[2, 2]', (1, 1, 5, 4), (2, 1, 2, 3)),
     conv("same_lower", 'auto_pad="SAME_LOWER"', (1, 2, 5), (2, 2, 4)),
     conv("same_sparse", 'auto_pad="SAME_UPPER", strides=[4]', (1, 2, 8), (2, 2, 1)),
+    conv("same_cropped_upper", 'auto_pad="SAME_UPPER", strides=[3]', (1, 2, 6), (2, 2, 1)),
+    conv("same_cropped_lower", 'auto_pad="SAME_LOWER", strides=[4]', (1, 2, 8), (2, 2, 1)),
     conv("valid", 'auto_pad="VALID", strides=[3]', (2, 2, 7), (2, 2, 2)),
     conv("3d", "strides=[1, 2, 1], pads=[0, 1, 0, 1, 0, 0]", (1, 2, 2, 4, 3), (2, 2, 2, 2, 2)),
     deconv("plain", "", (2, 2, 3, 2), (2, 3, 2, 2)),
@@ -112,6 +114,7 @@ CASES = [
         opset=22,
         x=(1, 2, 5),
     ),
+    Case("AveragePool_overhang", "y = AveragePool<kernel_shape=[3], strides=[3]>(x)", x=(1, 2, 2)),
     Case("AveragePool_3d", "y = AveragePool<kernel_shape=[2, 1, 2]>(x)", x=(1, 1, 3, 2, 3)),
     Case(
         "MaxUnpool_overlapping",
