@@ -31,6 +31,36 @@ def conv(
     return dx, dw, bias_gradient(op, g) if site.needs(bias) else None
 
 
+@rules.rewrite("ConvTranspose")
+def conv_transpose_with_explicit_pads(
+    op: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any
+) -> Tensor | None:
+    """For the sizes that inference gets wrong, which onnxruntime would fold into the graph.
+
+    It adds output_padding to a SAME size, and drops the axes from an output_shape below the input.
+    """
+    wanted, auto_pad = attributes.get("output_shape"), attributes["auto_pad"]
+    if not wanted and not (auto_pad.startswith("SAME") and attributes.get("output_padding")):
+        return None
+    window = declared_window(op, attributes, w)
+    extras = attributes.get("output_padding") or [0] * window.rank
+    if wanted:
+        wanted, sizes = wanted[-window.rank :], spatial_sizes(op, x, window.rank)
+        if not any(isinstance(n, int) and m < n for m, n in zip(wanted, sizes, strict=True)):
+            return None
+        each = zip(window.spans(sizes), extras, wanted, strict=True)
+    else:
+        each = zip(window.extents, extras, window.strides, strict=True)
+    surplus = [span + extra - size for span, extra, size in each]
+    pads = with_total_padding(window, [op.maximum(n, 0) for n in surplus], auto_pad).pads
+    if pads is None:
+        return None
+    if wanted:
+        extras = [extra + op.maximum(-n, 0) for extra, n in zip(extras, surplus, strict=True)]
+    explicit = {"auto_pad": None, "output_shape": None, "pads": pads, "output_padding": extras}
+    return op.ConvTranspose(x, w, bias, **attributes | explicit)
+
+
 @rules.vjp("ConvTranspose")
 def conv_transpose(
     op: Builder,

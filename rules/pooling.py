@@ -18,7 +18,7 @@ from onnxgrad.rulekit import (
 )
 
 from .indexing import scatter_along, survivors
-from .windows import Window, fit_spatial, spatial_sizes, spread, window_of
+from .windows import DILATED_AUTO_PAD, Window, fit_spatial, spatial_sizes, spread, window_of
 
 rules = RuleSet()
 
@@ -48,8 +48,13 @@ def pool_with_explicit_pads(
     ):
         return None
     pads = window_of(op, x, attributes | {"dilations": None}).pads
-    explicit = attributes | {"auto_pad": None, "pads": pads}
-    return None if pads is None else op.emit(site.node.op_type, x, outputs=outputs, **explicit)
+    if pads is not None:
+        explicit = attributes | {"auto_pad": None, "pads": pads}
+        return op.emit(site.node.op_type, x, outputs=outputs, **explicit)
+    if any(isinstance(size, int) for size in (x.shape or ())[2:]):
+        # The wrongly inferred size would mislead other nodes' rules, so the model is refused.
+        raise ValueError(DILATED_AUTO_PAD)
+    return None
 
 
 @rules.vjp("AveragePool")
@@ -59,13 +64,11 @@ def average_pool(
     window = window_of(op, x, attributes)
     each = zip(spatial_sizes(op, x, window.rank), window.before, window.after, strict=True)
     rooms = [sum(sizes) - extent for sizes, extent in zip(each, window.extents, strict=True)]
-    overhangs = any(isinstance(room, int) and room < 0 for room in rooms)
-    if overhangs and count_include_pad and not attributes["ceil_mode"]:
-        raise UnsupportedError("its window is larger than its padded input")
     fits = all(isinstance(room, int) and room >= 0 for room in rooms)
     all_inside = fits and window.pads is not None and not any(window.pads)
     if (all_inside or count_include_pad) and not attributes["ceil_mode"]:
-        return _spread_evenly(op, g * (1 / math.prod(attributes["kernel_shape"])), x, window)
+        share = op.constant(1 / math.prod(attributes["kernel_shape"]), g.dtype)
+        return _spread_evenly(op, g * _if_window_fits(op, share, rooms, window), x, window)
     shares = op.constant(1, g.dtype)
     for axis, size in enumerate(spatial_sizes(op, x, window.rank)):
         before, after = window.before[axis], window.after[axis]
@@ -77,6 +80,19 @@ def average_pool(
         shares = op.Unsqueeze(shares, [axis]) / counts
     shares.unbounded = False
     return _spread_evenly(op, g * shares, x, window)
+
+
+def _if_window_fits(op: Builder, scalar: Tensor, rooms: list[Size], window: Window) -> Tensor:
+    """With a stride, onnxruntime pools where no window fits. Its kernels then divide unalike."""
+    lack: Size = 0
+    for room, stride in zip(rooms, window.strides, strict=True):
+        if isinstance(room, int) and room < 0:
+            raise UnsupportedError("its window is larger than its padded input")
+        lack = op.maximum(lack, -room) if stride > 1 else lack
+    if isinstance(lack, int):
+        return scalar
+    with op.named("AveragePool_window_is_larger_than_its_padded_input"):
+        return op.sum(op.reshape(scalar, [1 + lack]))  # stops the run on every provider
 
 
 @rules.vjp("LpPool")

@@ -8,6 +8,8 @@ from typing import Any
 
 from onnxgrad.rulekit import Builder, Size, Tensor, UnsupportedError
 
+DILATED_AUTO_PAD = "runtimes disagree on auto_pad with dilations: give explicit pads"
+
 
 @dataclass(frozen=True)
 class Window:
@@ -77,7 +79,7 @@ def window_of(
     if not auto_pad.startswith("SAME"):
         return window
     if weight is None and max(window.dilations) > 1:
-        raise UnsupportedError("runtimes disagree on auto_pad with dilations: give explicit pads")
+        raise UnsupportedError(DILATED_AUTO_PAD)
     totals = [
         extent - 1 if stride == 1 else extent - 1 - (size - 1) % stride
         for size, stride, extent in zip(

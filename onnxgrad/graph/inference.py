@@ -244,26 +244,12 @@ def _convolved(node: Node) -> Shape | None:
 
 
 def _deconvolved(node: Node) -> Shape | None:
-    """onnx adds output_padding to a SAME size, and gives up on an output_shape below the input."""
+    """onnx gives up on an output_shape that is below the input's size."""
     x, w = (each.shape for each in node.operands[:2])
-    wanted, same = attribute(node, "output_shape"), attribute(node, "auto_pad").startswith("SAME")
-    if x is None or w is None or not (wanted or same):
+    if x is None or w is None or not (wanted := attribute(node, "output_shape")):
         return None
-    rank = len(x) - 2
     filters = w[1] * attribute(node, "group") if isinstance(w[1], int) else Symbol.fresh()
-    if wanted:
-        return x[0], filters, *wanted[-rank:]
-    strides, dilations = (attribute(node, name) or [1] * rank for name in ("strides", "dilations"))
-    extras = attribute(node, "output_padding") or [0] * rank
-    sizes = [
-        n * stride + min((k - 1) * dilation + 1 + extra - stride, 0)
-        if isinstance(n, int) and isinstance(k, int)
-        else Symbol.fresh()
-        for n, k, stride, dilation, extra in zip(
-            x[2:], w[2:], strides, dilations, extras, strict=True
-        )
-    ]
-    return x[0], filters, *sizes
+    return x[0], filters, *wanted[2 - len(x) :]
 
 
 def _multiplied(node: Node) -> Shape | None:

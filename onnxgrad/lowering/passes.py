@@ -78,6 +78,7 @@ class _Walk:
                 self._images.get(x, Layout.PLAIN)
 
     def _lowered(self, node: Node) -> bool:
+        """Try another form, and say whether it makes the node itself needless."""
         if layer := Layer.of(node):
             return self._convolution(layer)
         if node.operator == "MaxPool":

@@ -56,9 +56,10 @@ class Windows(NamedTuple):
 
     def table(self) -> Array:
         """[taps, windows], with the number of pixels wherever a tap falls outside."""
+        axes = zip(self.counts, self.kernel, self.strides, self.before, self.dilations, strict=True)
         down, across = (
             np.add.outer(np.arange(k) * dilation, np.arange(count) * stride - start)
-            for count, k, stride, start, dilation in zip(*self[2:], strict=True)
+            for count, k, stride, start, dilation in axes
         )
         down, across = down[:, None, None, :, None], across[None, :, None, None, :]
         height, width = self.sizes

@@ -138,7 +138,7 @@ def _labelled(op: Builder, rows: Tensor, labels: Tensor, loss: Loss) -> tuple[Te
     """Columns of each row's class, whether the row is ignored, and its weight."""
     column = op.reshape(labels, [op.dim(rows, 0), 1])
     ignored = op.Equal(column, loss.ignore_index)
-    # A negative index would wrap round. Out of range, it makes the runtime stop instead.
+    # A negative index would count from the end. The remainder is too large, and stops the run.
     chosen = op.Where(ignored, 0, column % _BEYOND_ANY_CLASS)
     weights = op.constant(1, rows.dtype)
     if loss.class_weights is not None:

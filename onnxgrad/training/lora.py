@@ -26,6 +26,8 @@ class LoRA:
     alpha: float | None = None  # default: the rank
 
     def __post_init__(self) -> None:
+        if isinstance(self.targets, int):
+            raise UsageError(f"a LoRA's first argument is its targets: write rank={self.targets}")
         if self.rank < 1:
             raise UsageError(f"a LoRA's rank must be at least 1, not {self.rank}")
 
