@@ -115,12 +115,9 @@ def standardizing(op: Builder, centred: Tensor, deviation: Tensor) -> Tensor | N
     difference, epsilon = centred.made_by("Sub"), _epsilon_in(deviation, centred)
     if epsilon is None:
         return None
-    if (
-        difference is None
-        or _mean_over_last_axis(difference.operands[1]) is not difference.inputs[0]
-    ):
+    x = difference and _mean_over_last_axis(difference.operands[1])
+    if difference is None or x is not difference.operands[0]:
         return _rms_normalized(op, centred, epsilon)
-    x = difference.operands[0]
     return op.LayerNormalization(x, op.full([op.dim(x, -1)], 1, x.dtype), epsilon=epsilon)
 
 

@@ -100,7 +100,7 @@ def _is_gate(node: Node, tape: Tape, active: set[Tensor]) -> bool:
 
 
 def _read_only_by(gates: Sequence[Node], nodes: Sequence[Node]) -> set[Node]:
-    """The nodes whose values reach nothing but gates, through sums and splits."""
+    """The nodes that only gates read, through sums and splits. They need not be saved."""
     read: set[Tensor] = set()
     for node in reversed(nodes):
         passes_on = node.operator in ("Add", "Split") and read.isdisjoint(node.outputs)

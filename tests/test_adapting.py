@@ -23,6 +23,11 @@ def test_lora_starts_as_the_model_and_follows_the_chain_rule():
     assert_allclose(trainer.weights["w1.lora_B"], -3 * down.T @ gradients["w1"], atol=1e-5)
 
 
+def test_a_rank_in_place_of_the_targets_is_named():
+    with pytest.raises(onnxgrad.UsageError, match="write rank=2"):
+        LoRA(2)
+
+
 INT8 = np.clip(normal(4, 3) * 40, -63, 63).astype(np.int8)
 QUANTIZED = {"s": np.float32(0.02), "z": np.int8(0), "xs": np.float32(0.03), "xz": np.uint8(128)}
 PRODUCTS = {

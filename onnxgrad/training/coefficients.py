@@ -22,7 +22,7 @@ class Coefficients:
     """Cuts out of `results` what depends only on the step count and other given scalars.
 
     One run computes them for many steps, which serve for as long as the other scalars stay.
-    The update then takes `values` as inputs, from `views`.
+    The update then takes `values` as inputs, from `views`. They have the layout's dtype.
     """
 
     def __init__(
