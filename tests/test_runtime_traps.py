@@ -194,3 +194,22 @@ def test_output_padding_does_not_enlarge_a_same_size():
         moved.graph.initializer[0].raw_data = raised.tobytes()
         slope = run(moved, x=x)["y"] - run(model, x=x)["y"]
         assert tap + 1 - after == pytest.approx(slope, abs=1e-5)
+
+
+@pytest.mark.parametrize("width", [4, 192])
+@pytest.mark.parametrize(("left", "trained"), [("x", "abc"), ("frozen", "ab")])
+def test_constant_shared_and_transposed_gradients_are_written_in_time(left, trained, width):
+    names = ["a", "b", "c", "frozen"]
+    weights = {name: normal(width, width, seed=seed) for seed, name in enumerate(names, 1)}
+    model = parse(
+        f"""g (float[{width}, {width}] x) => (float loss) {{
+            both = Add(a, b) y = MatMul({left}, both) turned = Transpose(c) z = Mul(turned, x)
+            total = Add(y, z) loss = ReduceSum<keepdims=0>(total) }}""",
+        **weights,
+    )
+    x = normal(width, width)
+    trainer = onnxgrad.Trainer(model, "loss", onnxgrad.SGD(1), train=list(trained))
+    trainer.step({"x": x})
+    column_sums = weights.get(left, x).sum(0)[:, None]
+    for name, slope in zip(trained, [column_sums, column_sums, x.T], strict=False):
+        assert_allclose(trainer.weights[name], weights[name] - slope, atol=1e-3)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from ..graph.builder import Builder
 from ..graph.types import Array, DType
@@ -13,6 +13,10 @@ from ..runtime.buffers import Buffer, View
 from ..runtime.providers import Provider
 
 ALIGNMENT = 64  # elements: GPU kernels load wide vectors from the start of a tensor
+
+
+def _aligned_size(shape: tuple[int, ...]) -> int:
+    return math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT
 
 
 class Layout:
@@ -25,7 +29,7 @@ class Layout:
         self._offsets, self.size = {}, 0
         for name, shape in shapes.items():
             self._offsets[name] = self.size
-            self.size += math.ceil(math.prod(shape) / ALIGNMENT) * ALIGNMENT
+            self.size += _aligned_size(shape)
 
     def buffer(self) -> Buffer:
         return Buffer(self.size, self.dtype, self.provider)
@@ -35,21 +39,22 @@ class Layout:
             name: buffer.view(self._offsets[name], shape) for name, shape in self.shapes.items()
         }
 
-    def stretches(self, least_alone: int) -> list[list[str]]:
-        """The names in order, with each large tensor alone and the small ones between together."""
-        runs = itertools.groupby(
-            self.shapes, lambda name: name if math.prod(self.shapes[name]) >= least_alone else None
-        )
-        return [list(names) for _, names in runs]
+    def stretches(self, buffer: Buffer, alone: Container[str]) -> Iterator[tuple[list[str], View]]:
+        """The place of each tensor in `alone`, and of those between them as one vector."""
+        for lone, run in itertools.groupby(self.shapes, lambda name: name in alone and [name]):
+            names = list(run)
+            size = sum(_aligned_size(self.shapes[name]) for name in names)
+            shape = self.shapes[names[0]] if lone else (size,)
+            yield names, buffer.view(self._offsets[names[0]], shape)
 
-    def joined(self, op: Builder, tensors: Mapping[str, Tensor]) -> tuple[int, Tensor]:
-        """Where some neighbours start in this layout, and they themselves as one vector."""
+    def padded(self, op: Builder, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The tensors as vectors, each followed by the zeros of its gap."""
         parts = []
         for name, x in tensors.items():
             parts.append(op.Reshape(x, [-1]))
             if gap := -math.prod(self.shapes[name]) % ALIGNMENT:
                 parts.append(op.full([gap], 0, self.dtype))
-        return self._offsets[next(iter(tensors))], op.Concat(*parts, axis=0)
+        return parts
 
     def _split(self, flat: Array) -> dict[str, Array]:
         return {

@@ -10,8 +10,9 @@ import numpy as np
 
 from ..graph.builder import Builder
 from ..graph.types import FLOAT64, DType, Type
-from ..graph.values import Tensor, ancestors, with_nested
+from ..graph.values import Node, Tensor, ancestors, with_nested
 from ..objectives.objective import total_of
+from ..runtime.buffers import Buffer, View
 from ..runtime.session import Rhythm
 from .batches import Batch, BatchSpec
 from .coefficients import Coefficients
@@ -21,7 +22,7 @@ from .state import State
 from .updating import Updater
 
 _MOST_SMALL_INPUT = 1 << 16  # elements
-_LEAST_UPDATED_ALONE = 1 << 15  # elements: for fewer, more nodes cost more than a copy
+_LEAST_LARGE = 1 << 15  # elements: for fewer, a copy is cheap and a second thread no help
 _MOST_ON_ONE_THREAD = 1 << 12  # elements
 _ROWS = 8  # GatedAdd gives whole rows to its threads
 _NO_SHAPE = [-1, -1]
@@ -53,37 +54,57 @@ class WholeStepProgram:
         graph = self._graph = BoundGraph(plan, state, spec, shapes)
         op, loss = graph.forward.engine.op, total_of(graph.forward.terms)
         self._loss_value = graph.scalar(loss).read()  # on the CPU, a view of the buffer
-        gradients = plan.dense_gradients(graph.forward, loss)
-        stretches = [
-            layout.joined(op, {name: gradients[name] for name in names})
-            for names in layout.stretches(_LEAST_UPDATED_ALONE)
-        ]
-        stretches = [(start, _apart_from_weights(op, g)) for start, g in stretches]
-        squares = [op.ReduceSumSquare(g, keepdims=0) for _, g in stretches]
+        written = self._write_gradients(op, plan.dense_gradients(graph.forward, loss))
+        squares = [op.ReduceSumSquare(g, keepdims=0) for g in written]
         watched = [loss, *squares, *map(op.sum, graph.forward.next_statistics.values())]
         total = op.Sum(*(op.cast(x, plan.dtype) for x in watched))
         spoilt = op.IsNaN(total - total)
 
         step, lr = (op.placeholder(Type(FLOAT64, ())) for _ in range(2))
         given = {"step": step, "lr": lr, "norm": op.Sqrt(op.cast(op.Sum(*squares), FLOAT64))}
-        results = [y for start, g in stretches for y in self._update(op, start, g, spoilt, given)]
+        results = self._update(op, spoilt, given)
         self._coefficients = Coefficients(op, results, step, [lr], layout)
         graph.read(self._coefficients.values, self._coefficients.views)
         graph.start(threads, rhythm=_rhythm_for(op, results, shapes))
 
-    def _update(
-        self, op: Builder, start: int, g: Tensor, spoilt: Tensor, given: Mapping[str, Tensor]
-    ) -> Iterable[Tensor]:
-        """Add the update of one stretch of the buffers."""
-        size, buffers = _size_of(g), {"w": self._state.weights, **self._state.slots}
-        shape = (_ROWS, size // _ROWS) if size >= _LEAST_UPDATED_ALONE else (1, size)
-        places = {name: buffer.view(start, shape) for name, buffer in buffers.items()}
-        old = {name: op.placeholder(g.type.with_shape(shape)) for name in buffers}
-        gated = op.reshape(g, op.Where(spoilt, _NO_SHAPE, op.constant(shape)))
+    def _write_gradients(self, op: Builder, gradients: Mapping[str, Tensor]) -> list[Tensor]:
+        """Fill the gradient buffer in stretches, so that one update can take it whole.
+
+        The graph does not show that the update reads what these nodes write. So each is a Gemm or
+        a Concat, which onnxruntime never lets a reader go round, and has an idle input, so that
+        it is never folded into a constant that is copied out last.
+        """
+        layout, buffer = self._state.layout, self._state.gradients
+        zeros = Buffer(1, layout.dtype, layout.provider)
+        zero, empty = (self._fed_from(op, zeros.view(0, shape)) for shape in ((), (0,)))
+        products = {name: node for name, g in gradients.items() if (node := _large_product(g))}
+        written = []
+        for names, place in layout.stretches(buffer, alone=products):
+            if product := products.get(names[0]):
+                node = Node("Gemm", (*product.operands, zero), product.attributes | {"beta": 0.0})
+            else:
+                parts = layout.padded(op, {name: gradients[name] for name in names})
+                node = Node("Concat", (*parts, empty), {"axis": 0})
+            (g,) = op.add(node, [Type(layout.dtype, place.shape)], verbatim=True)
+            self._graph.write({"g": g}, {"g": place})
+            written.append(g)
+        return written
+
+    def _fed_from(self, op: Builder, place: View) -> Tensor:
+        x = op.placeholder(Type(place.buffer.dtype, place.shape))
+        self._graph.read({"x": x}, {"x": place})
+        return x
+
+    def _update(self, op: Builder, spoilt: Tensor, given: Mapping[str, Tensor]) -> list[Tensor]:
+        state, size = self._state, self._state.layout.size
+        buffers = {"w": state.weights, "g": state.gradients, **state.slots}
+        shape = (_ROWS, size // _ROWS) if size >= _LEAST_LARGE else (1, size)
+        places = {name: buffer.view(0, shape) for name, buffer in buffers.items()}
+        old = {name: self._fed_from(op, place) for name, place in places.items()}
+        gated = op.reshape(old["g"], op.Where(spoilt, _NO_SHAPE, op.constant(shape)))
         new = self._updater.next_state(op, old | {"g": op.assume(gated, old["w"])}, given)
-        self._graph.read(old, places)
         self._graph.write(new, places)
-        return new.values()
+        return list(new.values())
 
     def run(self, batch: Batch) -> float | None:
         """Like `run_alike`, on a checked batch of any form."""
@@ -115,12 +136,10 @@ def _size_of(x: Tensor) -> int:
     return np.iinfo(np.int64).max if x.static_shape is None else math.prod(x.static_shape)
 
 
-def _apart_from_weights(op: Builder, g: Tensor) -> Tensor:
-    """A gradient can be another weight itself, whose memory the update overwrites."""
-    origin = g
-    while view := origin.made_by("Reshape", "Transpose"):
-        origin = view.operands[0]
-    return g if origin.made_by("Concat", "Conv", "Gemm") else op.Max(g, g)
+def _large_product(g: Tensor) -> Node | None:
+    node = g.made_by("Gemm")
+    large = g.static_shape is not None and _size_of(g) >= _LEAST_LARGE
+    return node if node and large and len(node.operands) == 2 else None
 
 
 def _rhythm_for(op: Builder, results: Iterable[Tensor], shapes: Shapes | None) -> Rhythm:
