@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -196,9 +197,24 @@ def test_output_padding_does_not_enlarge_a_same_size():
         assert tap + 1 - after == pytest.approx(slope, abs=1e-5)
 
 
+@pytest.fixture
+def optimized_path(monkeypatch, tmp_path):
+    """Where onnxruntime leaves the graph of the latest session, as it will run it."""
+    path, start = tmp_path / "optimized.onnx", ort.InferenceSession
+
+    def saving(model, options, *rest, **settings):
+        options.optimized_model_filepath = str(path)
+        return start(model, options, *rest, **settings)
+
+    monkeypatch.setattr(ort, "InferenceSession", saving)
+    return path
+
+
 @pytest.mark.parametrize("width", [4, 192])
 @pytest.mark.parametrize(("left", "trained"), [("x", "abc"), ("frozen", "ab")])
-def test_constant_shared_and_transposed_gradients_are_written_in_time(left, trained, width):
+def test_constant_shared_and_transposed_gradients_are_written_in_time(
+    left, trained, width, optimized_path
+):
     names = ["a", "b", "c", "frozen"]
     weights = {name: normal(width, width, seed=seed) for seed, name in enumerate(names, 1)}
     model = parse(
@@ -213,3 +229,12 @@ def test_constant_shared_and_transposed_gradients_are_written_in_time(left, trai
     column_sums = weights.get(left, x).sum(0)[:, None]
     for name, slope in zip(trained, [column_sums, column_sums, x.T], strict=False):
         assert_allclose(trainer.weights[name], weights[name] - slope, atol=1e-3)
+
+    # The values can be right by the luck of the order, so the gate must depend on every write.
+    graph = onnx.load(optimized_path, load_external_data=False).graph
+    awaited = {name for node in graph.node if node.op_type == "IsNaN" for name in node.input}
+    for node in reversed(graph.node):
+        if awaited.intersection(node.output):
+            awaited.update(node.input)
+    *written, _new_weights = (y.name for y in graph.output)
+    assert set(written) <= awaited

@@ -71,19 +71,20 @@ class WholeStepProgram:
         """Fill the gradient buffer in stretches, so that one update can take it whole.
 
         The graph does not show that the update reads what these nodes write. So each is a Gemm or
-        a Concat, which onnxruntime never lets a reader go round, and has an idle input, so that
-        it is never folded into a constant that is copied out last.
+        a Concat, which onnxruntime never lets a reader go round. And each has an idle input of its
+        own: were it folded, or taken to equal another, the gate would no longer wait for it.
         """
         layout, buffer = self._state.layout, self._state.gradients
         zeros = Buffer(1, layout.dtype, layout.provider)
-        zero, empty = (self._fed_from(op, zeros.view(0, shape)) for shape in ((), (0,)))
         products = {name: node for name, g in gradients.items() if (node := _large_product(g))}
         written = []
         for names, place in layout.stretches(buffer, alone=products):
             if product := products.get(names[0]):
+                zero = self._fed_from(op, zeros.view(0, ()))
                 node = Node("Gemm", (*product.operands, zero), product.attributes | {"beta": 0.0})
             else:
                 parts = layout.padded(op, {name: gradients[name] for name in names})
+                empty = self._fed_from(op, zeros.view(0, (0,)))
                 node = Node("Concat", (*parts, empty), {"axis": 0})
             (g,) = op.add(node, [Type(layout.dtype, place.shape)], verbatim=True)
             self._graph.write({"g": g}, {"g": place})
