@@ -1,5 +1,7 @@
 """Steps, data, modes and saving."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +10,7 @@ from safetensors.numpy import save_file
 
 import onnxgrad
 from onnxgrad import SGD, Loss, Trainer
+from onnxgrad.runtime.session import Session
 
 from .models import (
     assert_same_weights,
@@ -268,6 +271,23 @@ def test_recomputation_gives_the_same_step():
         )
 
     assert products(True) > products(False)  # the runtime did not merge the two passes
+
+
+def test_one_interrupted_run_does_not_skew_a_profile(monkeypatch):
+    end_profiling = Session.end_profiling
+
+    def with_known_times(session):
+        path = end_profiling(session)
+        lines = re.sub(r'"dur" :\d+', '"dur" :1000', path.read_text()).splitlines()
+        last = max(k for k, line in enumerate(lines) if '"op_name"' in line)
+        lines[last] = lines[last].replace('"dur" :1000', '"dur" :900000')
+        path.write_text("\n".join(lines))
+        return path
+
+    monkeypatch.setattr(Session, "end_profiling", with_known_times)
+    timings = Trainer(mlp(), "mse").profile(regression())
+    assert len(timings) > 1
+    assert all(timing.milliseconds == timing.nodes for timing in timings)
 
 
 def test_weights_in_a_branch_that_is_not_taken():
