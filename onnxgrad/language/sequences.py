@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,10 @@ class Sequences:
     examples: Sequence[Mapping[str, Array]]  # each array is one row
     padding: Mapping[str, int]  # by key
     mark: int  # what tells these examples from others
+
+    def only(self, indices: Array) -> Sequences:
+        mark = zlib.crc32(indices.astype("<i8").tobytes(), self.mark)
+        return Sequences([self.examples[index] for index in indices], self.padding, mark)
 
     def groups(self, batch_size: int, shuffle: Sequence[int] | None) -> list[Array]:
         """The examples of each batch. Without `shuffle`, they keep their order."""
