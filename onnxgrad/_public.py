@@ -14,6 +14,8 @@ from .errors import (
 )
 from .export.applying import apply_state
 from .gradients.functions import value_and_grad
+from .gradients.jacobians import hessian, jacobian
+from .gradients.pytorch import to_torch
 from .gradients.transforms import add_gradients, add_tangents
 from .objectives.named import Loss
 from .optim.optimizers import SGD, Adam, AdamW, RMSprop
@@ -41,5 +43,8 @@ __all__ = [
     "add_gradients",
     "add_tangents",
     "apply_state",
+    "hessian",
+    "jacobian",
+    "to_torch",
     "value_and_grad",
 ]
