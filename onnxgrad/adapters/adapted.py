@@ -8,19 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ..autodiff.backward import Engine
-from ..autodiff.rewriting import rewrites_of
-from ..convert.exporting import interface_of
-from ..convert.importing import Importer
-from ..errors import DataError
+from ..errors import DataError, UsageError, notify
 from ..files.model import Model
-from ..graph.builder import Builder
+from ..graph.names import as_list, quoted
 from ..graph.stored import Stored
 from ..graph.types import Array
-from ..graph.values import Tensor
 from ..parameters.restoring import with_own_parameters
-from .head import Head, add_head
-from .lora import Adapter, LoRA, initial_values, plan_adapters, with_adapters
+from .head import Head, Headed, add_head, recipe_of
+from .lora import (
+    Adapter,
+    LayerNames,
+    LoRA,
+    initial_values,
+    layer_names,
+    plan_adapters,
+    select_layers,
+    with_adapters,
+)
+from .replacing import replace_head, with_logits
 
 IN_SUBGRAPHS = "subgraphs"  # in a recipe
 
@@ -88,20 +93,47 @@ def adapt(
     model: Model, head: Head | None, lora: LoRA | None, seed: int, in_subgraphs: bool
 ) -> Adapted:
     """Runs of the first release put no adapters `in_subgraphs`, and go on without."""
-    recipe: dict[str, Any] = {"head": head and asdict(head), "lora": lora and asdict(lora)}
+    recipe: dict[str, Any] = {"head": head and recipe_of(head), "lora": lora and asdict(lora)}
     if head is None and lora is None:
         return Adapted(model, model, [], [], None, recipe)
-    adapters, arrays = [], {}
+    adapters, arrays, headed = [], {}, None
+    if head and head.replace:  # nodes go and come, so adapters are planned afterwards
+        headed = replace_head(model, head, seed)
+        lora = lora and _beside_head(lora, model, headed, in_subgraphs)
+        model = headed.model
     if lora is not None:
         adapters = plan_adapters(model, lora, in_subgraphs)
         arrays = initial_values(adapters, lora.rank, seed)
     if any(p.last_node >= len(model.proto.graph.node) for a in adapters for p in a.products):
         recipe[IN_SUBGRAPHS] = True
-    headed = head and add_head(model, head, _values_of(model), seed)
+    if head and not head.replace:
+        headed = add_head(model, head, seed)
     base = headed.model if headed else model
     working = with_adapters(base, adapters, arrays) if adapters else base
+    if head and headed and head.replace:
+        working = with_logits(working, {headed.output: None} | dict.fromkeys(base.outputs))
     new_weights = [*arrays, *(headed.weights if headed else ())]
     return Adapted(base, working, adapters, new_weights, headed.output if headed else None, recipe)
+
+
+def _beside_head(lora: LoRA, old: Model, headed: Headed, in_subgraphs: bool) -> LoRA:
+    """The same, with the names of its layers as targets. The new layer trains in full."""
+    known = LayerNames(
+        *(
+            {text: name for text, name in kind.items() if name not in headed.weights}
+            for kind in layer_names(headed.model, in_subgraphs)
+        )
+    )
+    before = layer_names(old, in_subgraphs)
+    replaced = {*before.matrices, *before.kernels} - {*known.matrices, *known.kernels}
+    targets = as_list(lora.targets)
+    if lost := [each for each in targets if each in replaced]:
+        told = f"{quoted(lost)} takes no adapter, since the head replaces that layer"
+        if len(lost) == len(targets):
+            raise UsageError(told)
+        notify(told)  # of a dict of models, a glob comes here as the names that it matched
+    left = [each for each in targets if each not in replaced]
+    return replace(lora, targets=select_layers(left, {"": known}))
 
 
 def adapt_again(model: Model, recipe: Mapping[str, Any]) -> Adapted:
@@ -109,9 +141,3 @@ def adapt_again(model: Model, recipe: Mapping[str, Any]) -> Adapted:
     model = with_own_parameters(model) if recipe.get("restored") else model
     options = head and Head(**head), lora and LoRA(**lora)
     return adapt(model, *options, 0, bool(recipe.get(IN_SUBGRAPHS)))
-
-
-def _values_of(model: Model) -> Mapping[str, Tensor]:
-    op = Builder()
-    importer = Importer(op, model, rewrites=[rewrites_of(Engine(op))])
-    return importer.run(interface_of(op, model).inputs)

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import onnx
 
+from ..autodiff.backward import Engine
+from ..autodiff.rewriting import rewrites_of
+from ..convert.exporting import interface_of
+from ..convert.importing import Importer
 from ..errors import UsageError
 from ..files.editing import Surgery
 from ..files.model import Model
+from ..graph.builder import Builder
 from ..graph.names import matches, quoted, spellings
 from ..graph.types import code_of
 from ..graph.values import Tensor
@@ -25,16 +31,25 @@ class Head:
     Rank 3 is read as [batch, tokens, features], and higher ranks as [batch, features, ...].
     `pooling` reduces the other axes, skipping the tokens where the input `mask` is zero
     (default: `attention_mask`, if there is one). With `none`, the layer acts on the last axis.
+
+    With `replace`, it takes the place of the linear layer that makes the output, whose name stays.
+    See docs/transfer.md.
     """
 
     outputs: int
     on: str | None = None
     pooling: str = "mean"
     mask: str | None = None
+    replace: bool = False
 
     def __post_init__(self) -> None:
         if self.outputs < 1 or self.pooling not in _POOLINGS:
             raise UsageError(f"a head has at least one output, and a pooling from {_POOLINGS}")
+        if self.replace and (self.pooling != "mean" or self.mask is not None):
+            raise UsageError(
+                "a head that replaces the last layer reads what that layer read, so it has no use"
+                " for a pooling or a mask"
+            )
 
 
 @dataclass(frozen=True)
@@ -44,8 +59,21 @@ class Headed:
     weights: list[str]
 
 
-def add_head(model: Model, head: Head, values: Mapping[str, Tensor], seed: int) -> Headed:
-    on = _source(model, head, values)
+def recipe_of(head: Head) -> dict[str, Any]:
+    """Checkpoints from before there was `replace` have to match."""
+    recipe = asdict(head)
+    return recipe | {"replace": True} if recipe.pop("replace") else recipe
+
+
+def values_of(model: Model) -> Mapping[str, Tensor]:
+    op = Builder()
+    importer = Importer(op, model, rewrites=[rewrites_of(Engine(op))])
+    return importer.run(interface_of(op, model).inputs)
+
+
+def add_head(model: Model, head: Head, seed: int) -> Headed:
+    values = values_of(model)
+    on = source_of(model, head, values)
     x, surgery = values[on], Surgery(model)
     if x.shape is None or x.rank < 2 or (head.pooling == "first" and x.rank > 3):
         raise UsageError(
@@ -74,7 +102,7 @@ def add_head(model: Model, head: Head, values: Mapping[str, Tensor], seed: int) 
     return Headed(surgery.finish(), output, [weight, bias])
 
 
-def _source(model: Model, head: Head, values: Mapping[str, Tensor]) -> str:
+def source_of(model: Model, head: Head, values: Mapping[str, Tensor]) -> str:
     if head.on is None:
         found = [name for name in model.outputs if values[name].is_float][:1]
     else:
