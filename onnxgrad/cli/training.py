@@ -7,36 +7,43 @@ from typer import Argument, Option
 
 from ..errors import UsageError
 from . import options
+from .image_flags import ImageFlags
 from .loop_flags import Loop
 from .output import say
 from .trainer_flags import Setup, with_flags
 
 _DATA = (
     "An .npz or .safetensors file or a folder of .npy files, with an array for each key of a batch."
+    " Or a folder with a subfolder of images for each class."
 )
 
 
 @with_flags
 def train(
     models: options.Models,
-    data: Annotated[Path, Option(metavar="FILE", help=_DATA)],
+    data: Annotated[Path, Option(metavar="PATH", help=_DATA)],
     out: options.Outputs,
     setup: Setup,
     loop: Loop,
+    images: ImageFlags,
 ) -> None:
     """Train a model's weights, and write the trained model."""
     with loop.on_every_rank():
         model = options.model_files(models)
         objective_file = Path(setup.objective.rpartition(":")[0]) if setup.objective else None
         loop.check_outputs(model, [data, objective_file], out)
-        loop.train(setup, model, data, loop.validation, lambda: _rows(model, data, setup), out)
+        training, validation = images.applied(data, loop.validation)
+        loop.train(setup, model, training, validation, lambda: _rows(model, data, setup), out)
 
 
 def _rows(model: Path | dict[str, Path], data: Path, setup: Setup) -> int:
     from ..data.arrays import read_arrays
+    from ..data.image_folders import is_image_folder, list_images
     from ..files.loading import load
     from ..runtime.feeds import require_keys
 
+    if is_image_folder(data):
+        return len(list_images(data, quiet=True).files)
     inputs = []
     if isinstance(model, Path) and not (setup.objective or model.is_dir()):
         inputs = [] if setup.loss == "next_token" else [x.name for x in load(model).inputs]

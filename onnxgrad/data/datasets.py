@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..errors import DataError, UsageError
+from ..files.model import Model
 from ..graph.types import Array
 from ..language.sequences import Sequences
 from .arrays import read_arrays
@@ -37,11 +38,11 @@ class RowOrder(NamedTuple):
 RowFinder: TypeAlias = Callable[[Mapping[str, Array]], RowOrder]
 
 
-def with_example(data: Any) -> tuple[Any, Any]:
+def with_example(data: Any, models: Iterable[Model] = ()) -> tuple[Any, Any]:
     """Something with the keys, types and ranks of a batch, and the data to use in place of `data`."""
     data = Images(data) if is_image_folder(data) else data
     if isinstance(data, Images):
-        return example_for_objective(), data
+        return example_for_objective(models), data
     if isinstance(data, str | os.PathLike):
         data = read_arrays(data)
     if isinstance(data, Mapping) or _is_arrays(data) or not isinstance(data, Iterable):

@@ -39,7 +39,7 @@ def _formats() -> list[str]:
 @contextlib.contextmanager
 def _opened(file: Path) -> Iterator[Image]:
     formats = _formats()
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         if not file.is_file():  # opening a pipe would wait for ever
@@ -53,7 +53,7 @@ def _opened(file: Path) -> Iterator[Image]:
             f"the image {file} unpacks past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels:"
             " make it smaller, or raise PIL.Image.MAX_IMAGE_PIXELS"
         ) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError(f"cannot read the image {file}: it is damaged, or not an image") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         reason = getattr(error, "strerror", None) or error

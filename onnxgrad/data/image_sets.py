@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DataError, notify
+from ..files.model import Model
 from ..graph.names import quoted
-from ..graph.types import FLOATS, Array
+from ..graph.types import FLOAT32, FLOATS, Array, type_from_proto
 from ..runtime.sweeps import available_cores
 from .batches import Batch, BatchSpec
 from .image_files import WHOLE, check_headers, read_pixels
@@ -28,9 +29,12 @@ _LEAST_OF_A_SIDE = 0.7  # that a random crop keeps
 _MOST_BATCHES_AHEAD = 4
 
 
-def example_for_objective() -> Batch:
-    """Only the keys, types and ranks count."""
-    return {IMAGE: np.zeros((1, 3, 1, 1), np.float32), TARGET: np.zeros(1, np.int64)}
+def example_for_objective(models: Iterable[Model]) -> Batch:
+    """Only the keys, types and ranks count. They are the models' own, where those agree."""
+    types = [type_from_proto(entry.type) for model in models for entry in model.inputs]
+    forms = {(of.dtype, len(of.shape)) for of in types if of.shape}
+    dtype, rank = forms.pop() if len(forms) == 1 else (FLOAT32, 4)
+    return {IMAGE: np.zeros((1,) * rank, dtype), TARGET: np.zeros(1, np.int64)}
 
 
 class ImageSet:
