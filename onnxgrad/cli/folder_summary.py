@@ -23,7 +23,7 @@ def next_commands(folder: Path, report: dict[str, Any]) -> list[str]:
     return [f"{command('train', folder, *flags)}  # data.npz holds {', '.join(given)}, labels"]
 
 
-def show_folder(folder: Path, report: dict[str, Any], cuda: bool) -> None:
+def show_folder(folder: Path, report: dict[str, Any], cuda: bool, unfolded: bool) -> None:
     found = report["language"]
     parts = "model" if found["unfit"] else "encoder and decoder" if found["encoder"] else "decoder"
     kind = " ".join(filter(None, [found["kind"], parts]))
@@ -44,7 +44,8 @@ def show_folder(folder: Path, report: dict[str, Any], cuda: bool) -> None:
     table((name, text) for name, text in rows.items() if text)
     blockers = Counter((each["operator"], each["reason"]) for each in report["blockers"])
     say(f"\nBlockers:{'' if blockers else ' none'}")
-    _first_few([f"  {count} x {name}: {reason}" for (name, reason), count in blockers.items()])
+    lines = [f"  {count} x {name}: {reason}" for (name, reason), count in blockers.items()]
+    _first_few(lines, unfolded)
     if found["unfit"]:
         say(f"`finetune` and next_token cannot train it, since {found['unfit']}")
     if cuda and not blockers:
@@ -54,14 +55,13 @@ def show_folder(folder: Path, report: dict[str, Any], cuda: bool) -> None:
         )
     # Each layer would repeat a note, under its own number.
     notes = {re.sub(r"\d+", "", note): note for note in reversed(report["notes"])}
-    _first_few([f"Note: {note}" for note in reversed(notes.values())])
-    for line in report["next"]:
-        say("\nNext:")
-        say(f"  {line}")
+    shown = report["notes"] if unfolded else reversed(notes.values())
+    _first_few([f"Note: {note}" for note in shown], unfolded)
 
 
-def _first_few(lines: list[str]) -> None:
-    for line in lines[:_MOST_ROWS]:
+def _first_few(lines: list[str], unfolded: bool) -> None:
+    most = len(lines) if unfolded else _MOST_ROWS
+    for line in lines[:most]:
         say(line)
-    if len(lines) > _MOST_ROWS:
-        say(f"  and {len(lines) - _MOST_ROWS} more (see --json)")
+    if len(lines) > most:
+        say(f"  and {len(lines) - most} more (see --all)")

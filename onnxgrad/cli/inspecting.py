@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sized
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,11 @@ from . import options
 from .folder_summary import next_commands, show_folder
 from .output import command, counted, say, table
 
+Row = tuple[str, ...]
+
+_FEW_ROWS = 10  # a section of so many is shown as it is
+_MOST_WEIGHT_ROWS = 24
+
 
 def inspect(
     model: options.ModelOrFolder,
@@ -20,45 +26,112 @@ def inspect(
         bool,
         Option("--cuda", help="List the gradient graph's nodes that CUDA would leave to the CPU."),
     ] = False,
+    values: Annotated[
+        bool,
+        Option("--values", help="List the inner values that --wrt, --of and --stop-gradient take."),
+    ] = False,
+    unfolded: Annotated[
+        bool, Option("--all", help="Give every weight its own row, and fold no repeated blocks.")
+    ] = False,
 ) -> None:
     """Show what can be trained, and everything that blocks a gradient."""
+    from ..diagnostics.inner_values import inner_values
     from ..diagnostics.inspecting import inspect_model
     from ..diagnostics.language_folders import inspect_folder
     from ..files.loading import load
+    from ..language.folders import open_language_model
 
-    is_folder = model.is_dir()
-    report = inspect_folder(model) if is_folder else inspect_model(load(model))
-    report["next"] = (next_commands if is_folder else _next_commands)(model, report)
+    file = None if model.is_dir() else load(model)
+    report = inspect_model(file) if file else inspect_folder(model)
+    report["next"] = _next_commands(model, report) if file else next_commands(model, report)
+    if values:
+        report["values"] = inner_values(file or open_language_model(model)[0])
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    (show_folder if is_folder else _show_file)(model, report, cuda)
+    listing = _Listing(unfolded)
+    if file:
+        _show_file(model, report, cuda, listing)
+    else:
+        show_folder(model, report, cuda, unfolded)
+        if unfolded:
+            _show_weights(report, listing)
+    if values:  # never folded, since the list is for finding a name and copying it
+        _section("Inner values", [_value_row(value) for value in report["values"]])
+    if listing.shortened:
+        say("\nLong lists are shortened, and {0..3} stands for 0 to 3. --all gives them in full.")
+    steps = _next_commands(model, report, unfolded) if file else report["next"]
+    if steps:
+        _section("Next", [(line,) for line in steps])
 
 
-def _show_file(model: Path, report: dict[str, Any], cuda: bool) -> None:
+class _Listing:
+    """Prints sections, and shortens the long ones unless it is `unfolded`."""
+
+    def __init__(self, unfolded: bool) -> None:
+        self.unfolded, self.shortened = unfolded, False
+
+    def shortens(self, rows: Sized) -> bool:
+        is_long = not self.unfolded and len(rows) > _FEW_ROWS
+        self.shortened |= is_long
+        return is_long
+
+    def folds(self, rows: list[Row], name: int = 0) -> list[tuple[Row, int]]:
+        """Rows folded by the column `name`, each with the number of those that it stands for."""
+        from ..diagnostics.folding import folded
+
+        if not self.shortens(rows):
+            return [(row, 1) for row in rows]
+        folds = folded([row[name] for row in rows], [row[:name] + row[name + 1 :] for row in rows])
+        return [
+            ((*rows[first][:name], text, *rows[first][name + 1 :]), 1 + len(rest))
+            for text, (first, *rest) in folds
+        ]
+
+    def section(
+        self, title: str, rows: list[Row], most: int | None = _FEW_ROWS, name: int = 0
+    ) -> None:
+        folds = self.folds(rows, name)
+        end = len(folds) if self.unfolded or most is None else most
+        _section(title, [row for row, _ in folds[:end]])
+        if hidden := sum(count for _, count in folds[end:]):
+            say(f"  and {hidden:,} more")
+
+
+def _show_file(model: Path, report: dict[str, Any], cuda: bool, listing: _Listing) -> None:
     say(f"{model}: opset {report['opset']}, {counted(report['nodes'], 'node')}")
     for side in ("inputs", "outputs"):
-        _section(side.capitalize(), [(x["name"], x["dtype"], _shape(x)) for x in report[side]])
+        rows: list[Row] = [(x["name"], x["dtype"], _shape(x)) for x in report[side]]
+        listing.section(side.capitalize(), rows, most=None)
+    _show_weights(report, listing)
+    rows = [(b["operator"], b["node"], b["reason"]) for b in report["blockers"]]
+    listing.section("Blockers", rows, most=None, name=1)
+    if cuda and not report["blockers"]:
+        rows = [tuple(each.values()) for each in report["cuda_fallbacks"]]
+        listing.section("Left to the CPU by CUDA", rows, most=None)
+    for (note,), _ in listing.folds([(note,) for note in report["notes"]]):
+        say(f"\nNote: {note}")
+
+
+def _show_weights(report: dict[str, Any], listing: _Listing) -> None:
+    # Each block's weight is stored under another name, which would keep their rows apart.
+    brief = listing.shortens(report["weights"])
+    rows: list[Row] = [
+        (w["alias"], _shape(w), f"{w['size']:,}", _remark(w, brief)) for w in report["weights"]
+    ]
     title = f"Trained by default ({counted(report['parameters'], 'value')})"
-    _section(
-        title, [(w["alias"], _shape(w), f"{w['size']:,}", _remark(w)) for w in report["weights"]]
-    )
+    listing.section(title, rows, _MOST_WEIGHT_ROWS)
     if report["quantized"]:
-        rows: list[Any] = [(w["alias"], _shape(w), _remark(w)) for w in report["quantized"]]
-        _section("Quantized, so trained only through --lora", rows)
-    _section("Left frozen", _frozen_rows(report["frozen"]))
+        brief = listing.shortens(report["quantized"])
+        rows = [(w["alias"], _shape(w), _remark(w, brief)) for w in report["quantized"]]
+        listing.section("Quantized, so trained only through --lora", rows)
+    listing.section("Left frozen", _frozen_rows(report["frozen"], listing.unfolded))
     if report["stops"]:
         rows = [(stop["at"], stop["reason"]) for stop in report["stops"]]
-        _section("Gradients stop where the exporter recorded", rows)
-    _section("Blockers", [(b["operator"], b["node"], b["reason"]) for b in report["blockers"]])
-    if cuda and not report["blockers"]:
-        _section("Left to the CPU by CUDA", [tuple(f.values()) for f in report["cuda_fallbacks"]])
-    for note in report["notes"]:
-        say(f"\nNote: {note}")
-    _section("Next", [(line,) for line in report["next"]])
+        listing.section("Gradients stop where the exporter recorded", rows)
 
 
-def _section(title: str, rows: list[Any]) -> None:
+def _section(title: str, rows: list[Row]) -> None:
     say(f"\n{title}:{'' if rows else ' none'}")
     table(rows)
 
@@ -67,26 +140,33 @@ def _shape(entry: dict[str, Any]) -> str:
     return "" if entry["shape"] is None else f"[{', '.join(map(str, entry['shape']))}]"
 
 
-def _remark(weight: dict[str, Any]) -> str:
-    stored = f"stored as {weight['name']}" if weight["name"] != weight["alias"] else ""
+def _value_row(value: dict[str, Any]) -> Row:
+    remark = "only for --stop-gradient" if value["only_stop_gradient"] else ""
+    return value["name"], value["operator"], value["dtype"], _shape(value), remark
+
+
+def _remark(weight: dict[str, Any], brief: bool) -> str:
+    stored = "" if brief or weight["name"] == weight["alias"] else f"stored as {weight['name']}"
     tied = f"tied to {weight['tied_to']}" if weight.get("tied_to") else ""
     return ", ".join(filter(None, (weight.get("reason"), stored, tied)))
 
 
-def _frozen_rows(frozen: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+def _frozen_rows(frozen: list[dict[str, Any]], unfolded: bool) -> list[Row]:
     """A model can have hundreds of scalars, so those are listed only by their first few."""
     scalars: dict[str, list[str]] = defaultdict(list)
+    rows: list[Row] = []
     for entry in frozen:
-        if entry["size"] == 1:
+        if entry["size"] == 1 and not unfolded:
             scalars[entry["reason"]].append(entry["name"])
-    rows = [(e["name"], _shape(e), e["reason"]) for e in frozen if e["size"] != 1]
+        else:
+            rows.append((entry["name"], _shape(entry), entry["reason"]))
     for reason, names in scalars.items():
         rows += [(name, "[]", reason) for name in names[:3]]
-        rows += [(f"and {len(names) - 3} more (see --json)", "[]", reason)] * (len(names) > 3)
+        rows += [(f"and {len(names) - 3} more (see --all)", "[]", reason)] * (len(names) > 3)
     return rows
 
 
-def _next_commands(model: Path, report: dict[str, Any]) -> list[str]:
+def _next_commands(model: Path, report: dict[str, Any], unfolded: bool = True) -> list[str]:
     differentiate = command("grad", model, "-o", "gradients.onnx")
     if report["blockers"]:
         return [f"{differentiate} --wrt NAME  # of a value after the blockers, or --of one before"]
@@ -94,7 +174,10 @@ def _next_commands(model: Path, report: dict[str, Any]) -> list[str]:
     scores = any("logit" in y["name"] or "score" in y["name"] for y in floats)
     train = ["train", model, "--data", "data.npz", "--loss", "cross_entropy" if scores else "mse"]
     train += ["--lora", "*"] if report["quantized"] else []
-    keys = ", ".join([*(x["name"] for x in report["inputs"]), "target"])
+    inputs = [x["name"] for x in report["inputs"]]
+    keys = ", ".join(
+        [*(inputs if unfolded or len(inputs) <= _FEW_ROWS else ["the inputs"]), "target"]
+    )
     steps = [command("check", model), differentiate]
     if report["weights"] or report["quantized"]:
         steps.append(f"{command(*train, '-o', 'tuned.onnx')}  # data.npz holds {keys}")
