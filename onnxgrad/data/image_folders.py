@@ -32,8 +32,12 @@ def is_image_folder(data: Any) -> bool:
     folder = Path(data)
     if any(not file.name.startswith(".") for file in folder.glob("*.npy")):
         return False
-    suffixes = {file.suffix.lower() for file in _files_under(folder)}
-    return not suffixes.isdisjoint(_SUFFIXES) or (bool(suffixes) and ".npy" not in suffixes)
+    others = set()
+    for file in _files_under(folder):
+        if file.suffix.lower() in _SUFFIXES:
+            return True
+        others.add(file.suffix)
+    return bool(others) and others.isdisjoint((".npy", ".npz", ".safetensors"))
 
 
 def list_images(folder: Path, quiet: bool = False) -> Listing:

@@ -9,9 +9,10 @@ import pytest
 
 from onnxgrad import SGD, DataError, Head, Loss, Notice, Trainer, UsageError, losses
 from onnxgrad.data.batches import BatchSpec
-from onnxgrad.data.datasets import Dataset, RowOrder
+from onnxgrad.data.datasets import Dataset, RowOrder, with_example
 from onnxgrad.data.image_files import _formats
 from onnxgrad.data.images import Images
+from onnxgrad.files.loading import load
 from onnxgrad.graph.types import INT64, Symbol, Type
 from onnxgrad.objectives.attaching import Labels
 
@@ -186,6 +187,21 @@ def test_flips_and_crops_depend_on_the_noise_and_the_image_alone(folder):
     np.testing.assert_array_equal(epoch(data, noise=[0, 0], shuffle=[5], skip=1), first[order[3:]])
     for other in ([0, 1], [1, 0]):
         assert (epoch(data, noise=other) != first).any((1, 2, 3)).all()
+
+
+def test_a_crop_keeps_most_of_each_side(tmp_path):
+    ramps = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
+    write(tmp_path / "a/0.png", ramps)
+    data = dataset(Images(tmp_path, crop=True), (64, 64, 3))
+    crops = np.concatenate([next(data.batches(noise=[0, epoch]))["x"] for epoch in range(20)])
+    kept, corners = (crops[:, -1, -1] - crops[:, 0, 0])[:, :2], crops[:, 0, 0, :2]
+    assert 0.68 < kept.min() < 0.75 and kept.max() > 0.93 and (corners.max(0) > 0.1).all()
+
+
+def test_an_objective_sees_the_type_and_rank_that_the_model_takes(folder):
+    file = load(parse("g (uint8[N, 6, 8] x) => (float[N, 6, 8] y) { y = Cast<to=1>(x) }"))
+    image = with_example(folder, [file])[0]["image"]
+    assert (image.dtype, image.ndim) == (np.uint8, 3)
 
 
 def test_a_split_takes_its_share_of_each_class(folder):
