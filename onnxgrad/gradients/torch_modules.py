@@ -18,7 +18,7 @@ from ..graph.types import FLOATS, HALVES, DType, Type, dtype_of
 from ..runtime.feeds import conform
 from .callable_models import CallableModel, Function, Settings
 from .lone_networks import with_trained, without_values
-from .torch_passes import Call, as_array, as_tensor, torch
+from .torch_passes import Call, as_array, as_tensor, torch, uncompiled
 
 _Module: Any = torch.nn.Module
 
@@ -65,8 +65,15 @@ class OnnxModule(Weights):
         if not (self.training and model.switches.obstacle):
             model.program(self._function(), None)  # so that a file that cannot run is reported now
 
+    @uncompiled
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if torch.jit.is_tracing():  # a trace would hold some results as constants
+            raise UsageError("an ONNX module cannot be traced: write its file with save()")
         model, state = self._onnx, self._state()
+        if stored := named.keys() & model.network.with_defaults.keys():
+            raise DataError(
+                f"the input {quoted(sorted(stored))} has a stored value, which a module keeps"
+            )
         given = _by_name(list(model.inputs), inputs, named)
         arguments = [_conformed(name, given[name], of) for name, of in model.inputs.items()]
         arguments += [state[name] for name in model.network.weights]

@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import onnx
@@ -76,6 +77,14 @@ def test_an_output_may_be_changed_in_place_though_its_slope_is_made_from_it(torc
     close(x.grad, 2 / x.cosh() ** 2)
 
 
+def test_inside_a_compiled_function(torch):
+    module, x = onnxgrad.to_torch(mlp()), torch.tensor(normal(2, 4))
+    twin = twin_of(module)
+    torch.compile(lambda: module(x).sum().backward(), backend="eager")()
+    plain_mlp(twin, x).sum().backward()
+    assert_same_gradients(module, twin)
+
+
 def test_frozen_weights_and_no_grad(torch):
     module, x = onnxgrad.to_torch(mlp()), torch.tensor(normal(2, 4))
     with torch.no_grad():
@@ -139,6 +148,24 @@ def test_outputs_that_the_loss_leaves_out(torch, monkeypatch):
         y.sum().backward()
         assert x.grad.tolist() == [2, 3] and module.w2.grad is None and len(runs) == runs_so_far
     assert best.tolist() == [1] and not best.requires_grad
+
+
+def test_checkpointed_calls_whose_losses_use_different_outputs(torch):
+    from torch.utils.checkpoint import checkpoint
+
+    from onnxgrad.gradients.torch_passes import _by_ticket
+
+    model = parse("g (float[n] x) => (float[n] a, float[n] b) { a = Exp(x) b = Tanh(x) }")
+    module, before = onnxgrad.to_torch(model), set(_by_ticket)
+    for _ in range(2):
+        x = torch.tensor(normal(3), requires_grad=True)
+        first, second = (checkpoint(module, x, use_reentrant=False) for _ in range(2))
+        (first[0] + second[1]).sum().backward()
+        close(x.grad, x.exp() + 1 / x.cosh() ** 2)
+    y = module(x)[0]
+    assert set(_by_ticket) - before
+    y.sum().backward()
+    assert not set(_by_ticket) - before, "what was saved is freed by the backward pass"
 
 
 def test_a_node_without_a_rule_matters_only_if_a_gradient_passes_it(torch):
@@ -284,9 +311,21 @@ def test_mistakes(torch):
     ]:
         with pytest.raises(DataError, match=message):
             call()
+    with pytest.raises(UsageError, match=r"torch\.func"):
+        torch.vmap(module)(x[None])
+    with (
+        pytest.raises(UsageError, match="cannot be traced"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.jit.trace(module, x)
     module.b2 = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(DataError, match=r"'b2' must stay .* shape \[3\]"):
         module(x)
+    defaulted = parse(
+        "g (float[2] x, float[2] w) => (float[2] y) { y = Mul(x, w) }", w=floats(2, 3)
+    )
+    with pytest.raises(DataError, match="'w' has a stored value"):
+        onnxgrad.to_torch(defaulted)(torch.ones(2), w=torch.ones(2))
     listing = parse("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }")
     with pytest.raises(UsageError, match="plain tensors, unlike 'y'"):
         onnxgrad.to_torch(listing)
