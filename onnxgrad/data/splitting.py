@@ -8,15 +8,20 @@ from ..errors import DataError, UsageError
 from ..graph.types import Array
 
 
+def held_out_count(count: int, fraction: float) -> int:
+    """Fewer are held out only if some class would be left with none to train on."""
+    if not 0 < fraction < 1:
+        raise UsageError(f"a validation split is a share above 0 and below 1, not {fraction}")
+    return round(count * fraction)
+
+
 def split_rows(labels: Array, fraction: float, seed: int) -> tuple[Array, Array]:
     """The rows to train on and those to hold out, each in order.
 
     Each class gives its share, and keeps at least one row to train on.
     """
-    if not 0 < fraction < 1:
-        raise UsageError(f"a validation split is a share above 0 and below 1, not {fraction}")
     count, sizes = len(labels), np.bincount(labels)
-    wanted = round(count * fraction)
+    wanted = held_out_count(count, fraction)
     held = min(wanted, count - np.count_nonzero(sizes))
     if not held or wanted == count:
         side = "train on" if wanted else "validate on"
