@@ -2,6 +2,7 @@
 
 from .adapters.head import Head
 from .adapters.lora import LoRA
+from .data.images import Images
 from .errors import (
     DataError,
     Error,
@@ -29,6 +30,7 @@ __all__ = [
     "DataError",
     "Error",
     "Head",
+    "Images",
     "LoRA",
     "Loss",
     "ModelError",

@@ -13,6 +13,7 @@ from ..graph.builder import Builder
 from ..graph.stored import Stored
 from ..graph.types import FLOAT32, FLOAT64, HALVES, DType, Type
 from ..graph.values import Tensor
+from ..parameters.grids import Grid
 from .backward import Engine
 from .modes import Mode
 from .noise import Noise
@@ -33,6 +34,9 @@ class Network:
     training_mode: bool | None = None
     stops: Stops = field(default_factory=Stops)
     repeated: Collection[str] = ()  # weights that hold one copy for each row of a fixed batch
+    grids: Mapping[str, Grid] = field(
+        default_factory=dict
+    )  # of weights that are stored as integers
 
     @property
     def changing(self) -> list[str]:
@@ -95,6 +99,8 @@ class BoundNetwork:
             stored, full_name = network.model.stored[name], network.prefix + name
             x = self.state[full_name] = op.placeholder(Type(dtype, stored.shape), full_name)
             self._current[name] = op.cast(x, FLOAT32 if stored.dtype in HALVES else stored.dtype)
+        for name, grid in network.grids.items():
+            self._current[name] = grid.rounded(op, self._current[name])
         for copy, table in network.tied.items():
             transposed = op.Transpose(self._current[table], perm=[1, 0])
             self._current[copy] = op.distinct(transposed) if copy in read else transposed

@@ -11,6 +11,7 @@ import typer
 from .. import __version__
 from ..errors import Error, Notice
 from . import checking, demo, finetuning, gradients, inspecting, training
+from .image_flags import CommandWithNumbers
 from .output import complain
 
 BAD_INPUT = 2
@@ -34,7 +35,7 @@ for command in (
     inspecting.ops,
     demo.demo,
 ):
-    app.command()(command)
+    app.command(cls=CommandWithNumbers if command is training.train else None)(command)
 
 
 def _print_version(wanted: bool) -> None:

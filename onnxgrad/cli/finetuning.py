@@ -23,7 +23,7 @@ _RATE_WITHOUT_LORA = 5e-5  # the usual 0.001 would wreck pretrained weights
 class TuningSetup(Setup):
     left_out: ClassVar[list[str]] = (
         "loss objective ignore_index class_weight class_axis soft_targets gamma alpha blank"
-        " input_lengths head head_on pooling"
+        " input_lengths head replace_head head_on pooling"
     ).split()
 
     loss: str | None = "next_token"
@@ -52,6 +52,8 @@ class TuningSetup(Setup):
 
 @dataclasses.dataclass
 class TuningLoop(Loop):
+    left_out = ("validation_split",)  # --hold-out keeps the turns of one chat together
+
     batch_size: BatchSize = 8
     checkpoint: Annotated[
         Path | None,

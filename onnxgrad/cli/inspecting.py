@@ -124,7 +124,7 @@ def _show_weights(report: dict[str, Any], listing: _Listing) -> None:
     if report["quantized"]:
         brief = listing.shortens(report["quantized"])
         rows = [(w["alias"], _shape(w), _remark(w, brief)) for w in report["quantized"]]
-        listing.section("Quantized, so trained only through --lora", rows)
+        listing.section("Quantized: for --lora, or for --train if behind DequantizeLinear", rows)
     listing.section("Left frozen", _frozen_rows(report["frozen"], listing.unfolded))
     if report["stops"]:
         rows = [(stop["at"], stop["reason"]) for stop in report["stops"]]

@@ -19,6 +19,7 @@ from .trainer_flags import Setup
 
 if TYPE_CHECKING:
     from ..diagnostics.profiles import Timing
+    from ..training.trainer import Trainer
 
 _INTERRUPTED = 130
 
@@ -31,7 +32,24 @@ class Loop:
     batch_size: BatchSize = 32
     accumulate: Annotated[int, Option(metavar="N", min=1, help="Batches for each update.")] = 1
     validation: Annotated[
-        Path | None, Option(metavar="FILE", help="Data to evaluate after each epoch.")
+        Path | None, Option(metavar="PATH", help="Data to evaluate after each epoch.")
+    ] = None
+    validation_split: Annotated[
+        float | None, Option(metavar="SHARE", help="Or hold out this share of the data for that.")
+    ] = None
+    patience: Annotated[
+        int | None,
+        Option(metavar="N", min=0, help="Stop after N epochs without a lower validation loss."),
+    ] = None
+    keep_best: Annotated[
+        bool, Option("--keep-best", help="End on the epoch with the lowest validation loss.")
+    ] = False
+    unfreeze_after: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Train only the head and adapters for the first N epochs."),
+    ] = None
+    log: Annotated[
+        Path | None, Option(metavar="FILE", help="Add a line of JSON for each step and each epoch.")
     ] = None
     shuffle: Annotated[bool, Option(help="Reorder the rows for each epoch.")] = True
     checkpoint: Annotated[
@@ -96,7 +114,10 @@ class Loop:
         from ..training.history import blank_figure
 
         check_outputs(
-            model, [*inputs, self.validation], out, [self.checkpoint, self.plot, self.adapter]
+            model,
+            [*inputs, self.validation],
+            out,
+            [self.checkpoint, self.plot, self.adapter, self.log],
         )
         if self.adapter_base:
             if not self.adapter or real(self.adapter_base) == real(out):
@@ -117,8 +138,16 @@ class Loop:
         count_rows: Callable[[], int],
         out: Path,
     ) -> None:
+        from ..data.splitting import held_out_count
+
+        if self.unfreeze_after and not (setup.train if setup.lora else setup.head):
+            raise UsageError("--unfreeze-after needs --head, or --lora with --train for afterwards")
+        if self.unfreeze_after and self.unfreeze_after >= self.epochs:
+            raise UsageError("--unfreeze-after leaves no epoch to unfreeze for: raise --epochs")
         if setup.decay and setup.total_steps is None:
-            batches = math.ceil(count_rows() / self.batch_size)
+            rows = count_rows()
+            rows -= held_out_count(rows, self.validation_split) if self.validation_split else 0
+            batches = math.ceil(rows / self.batch_size)
             setup.total_steps = self.epochs * math.ceil(batches / self.accumulate)
         trainer = setup.trainer(
             model,
@@ -128,23 +157,16 @@ class Loop:
             tf32=self.tf32,
             distributed=self.distributed,
         )
-        sizes = [math.prod(shape) for shape in trainer.weight_shapes.values()]
-        say(f"training {counted(len(sizes), 'weight')} with {counted(sum(sizes), 'value')}")
         if self.adapter:
             with tempfile.TemporaryDirectory() as trial:  # if it is refused, then before training
                 trainer.save_adapter(Path(trial, "trial.onnx_adapter"))
         if self.checkpoint and self.checkpoint.exists():
             say(f"resuming from {self.checkpoint}")
-        trainer.fit(
-            data,
-            self.epochs,
-            self.batch_size,
-            validation,
-            shuffle=self.shuffle,
-            checkpoint=self.checkpoint,
-            checkpoint_every=self.checkpoint_every,
-            on_epoch=lambda entry: say(describe_epoch(entry, self.epochs)),
-        )
+        if self.unfreeze_after:
+            trainer.set_trainable(train=[], freeze=setup.freeze)
+            self._fit(trainer, data, validation, self.unfreeze_after)
+            trainer.set_trainable(setup.train or None, setup.freeze)
+        self._fit(trainer, data, validation, self.epochs)
         trainer.save(out, inference=self.inference)
         say(f"wrote {out}")
         if self.adapter:
@@ -157,6 +179,29 @@ class Loop:
             say(f"wrote {self.plot}")
         if self.profile and not output.silent:
             _show_profile(trainer.profile(data, self.batch_size))
+
+    def _fit(self, trainer: "Trainer", data: Any, validation: Any, last_epoch: int) -> None:
+        sizes = [math.prod(shape) for shape in trainer.weight_shapes.values()]
+        say(f"training {counted(len(sizes), 'weight')} with {counted(sum(sizes), 'value')}")
+        done = len(trainer.history)
+        trainer.fit(
+            data,
+            last_epoch if self.checkpoint else last_epoch - done,
+            self.batch_size,
+            validation,
+            shuffle=self.shuffle,
+            checkpoint=self.checkpoint,
+            checkpoint_every=self.checkpoint_every,
+            on_epoch=lambda entry: say(describe_epoch(entry, self.epochs)),
+            validation_split=self.validation_split,
+            patience=self.patience,
+            keep_best=self.keep_best,
+            log=self.log,
+        )
+        if len(trainer.history) < last_epoch:
+            say(f"stopped early, after {counted(len(trainer.history), 'epoch')}")
+        if self.keep_best and trainer.best_epoch:
+            say(f"keeping the weights of epoch {trainer.best_epoch}")
 
 
 def describe_epoch(entry: dict[str, float], epochs: int) -> str:

@@ -39,4 +39,4 @@ def check_outputs(
     written = [real(check_writable(path, read)) for path in [*files, *others] if path]
     written += [real(place) for place in places if place not in files]
     if len(set(written)) < len(written):
-        raise UsageError("the output, the checkpoint and the plot must be different files")
+        raise UsageError("the output, the checkpoint, the log and the plot must be different files")

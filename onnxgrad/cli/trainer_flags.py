@@ -64,6 +64,13 @@ class Setup:
     )
     momentum: Annotated[float | None, flag("X", "For sgd and rmsprop.")] = None
     weight_decay: Annotated[float | None, flag("X", "Default: 0.01 for adamw, else 0.")] = None
+    group: Annotated[
+        Names,
+        flag(
+            "NAME:OPTION=X",
+            "Other options for some weights, as in '*.bias:lr=1e-4,weight_decay=0'.",
+        ),
+    ] = None
     warmup: Annotated[int, flag("STEPS", "Raise the rate linearly over so many updates.")] = 0
     decay: Annotated[str | None, flag("linear|cosine", "Then lower it to zero.")] = None
     total_steps: Annotated[
@@ -82,6 +89,9 @@ class Setup:
     head: Annotated[
         int | None, flag("N", "Add a linear layer with N outputs, and put the loss on it.")
     ] = None
+    replace_head: Annotated[
+        bool, Option("--replace-head", help="Put that layer in the place of the model's last one.")
+    ] = False
     head_on: Annotated[str | None, flag("NAME", "The value that the head reads.")] = None
     pooling: Annotated[str, flag("P", "Before the head: mean, max, first or none.")] = "mean"
     training_mode: Annotated[
@@ -114,6 +124,7 @@ class Setup:
             given["lr"] = Schedule(
                 kind(**given).rate_after(0), self.warmup, self.decay, self.total_steps
             )
+        given["groups"] = [_group_in(text) for text in self.group or ()]
         return kind(**given)
 
     def goal(self) -> dict[str, Any]:
@@ -153,8 +164,9 @@ class Setup:
             notify("--lora-rank and --lora-alpha have no effect without --lora")
         if self.total_steps is not None and not (self.decay or self.warmup):
             notify("--total-steps has no effect without --decay")
-        if self.head is None and (self.head_on or self.pooling != "mean"):
-            raise UsageError("--head-on and --pooling need --head")
+        if self.head is None and (self.head_on or self.pooling != "mean" or self.replace_head):
+            raise UsageError("--head-on, --pooling and --replace-head need --head")
+        where = self.head_on, self.pooling
         return Trainer(
             model,
             optimizer=self.chosen_optimizer(),
@@ -163,7 +175,7 @@ class Setup:
             clip_norm=self.clip_norm,
             random_seed=self.random_seed,
             ties=self.ties,
-            head=None if self.head is None else Head(self.head, self.head_on, self.pooling),
+            head=None if self.head is None else Head(self.head, *where, replace=self.replace_head),
             lora=LoRA(self.lora, self.lora_rank, self.lora_alpha) if self.lora else None,
             training_mode=self.training_mode,
             tie_embeddings=not self.untie,
@@ -172,6 +184,23 @@ class Setup:
             **self.goal(),
             **more,
         )
+
+
+def _group_in(text: str) -> dict[str, Any]:
+    """A name may hold colons and commas, so only what follows the last colon is split."""
+    pattern, _, listed = text.rpartition(":")
+    try:
+        options = {
+            key.strip().replace("-", "_"): float(x)
+            for key, x in (each.split("=") for each in listed.split(","))
+        }
+    except ValueError:
+        options = {}
+    if not (pattern and options):
+        raise UsageError(
+            f"--group takes a name or glob and numbers, as in '*.bias:lr=1e-4', not '{text}'"
+        )
+    return {"weights": pattern, **options}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

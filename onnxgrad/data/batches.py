@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +14,11 @@ from ..graph.names import quoted
 from ..graph.types import Array, Dim, Type
 from ..objectives.attaching import Labels
 from ..objectives.batch import SEPARATOR, Form
+from ..objectives.weighting import SAMPLE_WEIGHT
+from ..objectives.weighting import RowAxis as RowAxis
 from ..runtime.feeds import as_array, conform, fits, require_keys
 
 Batch = dict[str, Array]
-
-
-class RowAxis(NamedTuple):
-    axis: int
-    # Where a row has several entries on the axis, such as its tokens, they are side by side or,
-    # if `interleaved`, one in each round of all rows.
-    interleaved: bool = False
 
 
 def flattened(given: Mapping[Any, Any]) -> dict[str, Any]:
@@ -100,9 +95,10 @@ class BatchSpec:
             return arrays
         if len(self._needed) == 1 and hasattr(given, "shape"):
             return {self._needed[0]: given}
-        if not isinstance(given, list | tuple) or len(given) != len(self.types):
-            raise DataError(f"a batch is a dict or a tuple of arrays for {', '.join(self.types)}")
-        return dict(zip(self.types, given, strict=True))
+        keys = [name for name in self.types if name != SAMPLE_WEIGHT or name not in self.defaults]
+        if not isinstance(given, list | tuple) or len(given) != len(keys):
+            raise DataError(f"a batch is a dict or a tuple of arrays for {', '.join(keys)}")
+        return dict(zip(keys, given, strict=True))
 
     @cached_property
     def _needed(self) -> list[str]:
@@ -205,6 +201,17 @@ class BatchSpec:
 
     def rows(self, batch: Mapping[str, Array]) -> int:
         return next((int(batch[name].shape[axis]) for name, (axis, _) in self.with_rows.items()), 1)
+
+    def weigh_rows(self, axes: Mapping[str, RowAxis], fixed_rows: int | None) -> None:
+        """Take `sample_weight` from batches that have it. The other arrays have their rows on `axes`."""
+        self.move_rows({**axes, SAMPLE_WEIGHT: RowAxis(0)}, fixed_rows)
+        ones = {SAMPLE_WEIGHT: lambda arrays: np.ones(self.rows(arrays), np.float32)}
+        self.defaults = {**self.defaults, **ones}
+
+    def mass(self, batch: Mapping[str, Array]) -> float:
+        """What the batch's loss weighs in the mean of an epoch."""
+        is_weighted = SAMPLE_WEIGHT in self.defaults
+        return float(batch[SAMPLE_WEIGHT].sum(dtype=float)) if is_weighted else self.rows(batch)
 
     def fits_whole(self, batch: Mapping[str, Array]) -> bool:
         return self.fixed_rows in (None, self.rows(batch))

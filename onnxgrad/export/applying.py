@@ -18,6 +18,7 @@ from ..files.tensor_files import check_format, read_tensors
 from ..graph.names import quoted
 from ..graph.types import FLOATS, Array
 from ..optim.optimizers import SLOT_NAMES
+from ..parameters.grids import find_grids
 from ..parameters.tying import find_tied_copies, with_tied_copies
 from ..parameters.weights import find_weights
 from ..step.sources import (
@@ -59,8 +60,7 @@ def apply_state(model: ModelsLike, state: PathLike, output: PathLike) -> None:
         raise UsageError(f"the output {output} is one of the input files: choose another path")
     about = about or _manifest_for(path, tensors)
     if about.get("kind") == "checkpoint":
-        kept = (key for key in tensors if key.startswith(("weights/", "statistics/")))
-        tensors = {key.partition("/")[2]: tensors[key] for key in kept}
+        tensors = _values_in_checkpoint(tensors, about, path)
     trained = about.get("model")
     keys = list(trained) if isinstance(trained, dict) else [ALONE] if trained else list(sources)
     if not set(sources) <= set(keys):
@@ -69,6 +69,17 @@ def apply_state(model: ModelsLike, state: PathLike, output: PathLike) -> None:
     if not any(own_values(key, tensors) for key in keys):
         raise DataError(f"{path} holds no weights of {quoted(keys)}")
     save_all({key: _applied(key, m, tensors, about, path) for key, m in sources.items()}, output)
+
+
+def _values_in_checkpoint(
+    tensors: Mapping[str, Array], about: Mapping[str, Any], path: Path
+) -> dict[str, Array]:
+    values: dict[str, Array] = {}
+    for section in ("resting/", "weights/", "statistics/", "best/"):
+        values |= {k.removeprefix(section): x for k, x in tensors.items() if k.startswith(section)}
+    if any(key.startswith("best/") for key in tensors):
+        notify(f"applying the best epoch that {path} has kept, {about['position']['best_epoch']}")
+    return values
 
 
 def _applied(
@@ -92,7 +103,8 @@ def _applied(
     else:
         tied = find_tied_copies(find_weights(source.model))
     untouched = {copy: table for copy, table in tied.items() if copy not in values}
-    return Trained.of(adapted, source.folder, with_tied_copies(values, untouched))
+    trained = Trained.of(adapted, source.folder, with_tied_copies(values, untouched))
+    return trained.described(about.get("metadata") or {})
 
 
 def _state_in(folder: Path) -> Path:
@@ -150,8 +162,10 @@ def _weights_among(tensors: Mapping[str, Array], model: Model, path: Path) -> di
             f"{path} does not fit this model, which has no {quoted(strangers or tensors)}. If it"
             f" was exported with a head or LoRA, keep the export's {MANIFEST} beside it"
         )
+    grids = find_grids(model)
     for name, array in values.items():
-        if array.shape != stored[name].shape or stored[name].dtype not in FLOATS:
+        trains = stored[name].dtype in FLOATS or (name in grids and array.dtype in FLOATS)
+        if array.shape != stored[name].shape or not trains:
             raise DataError(f"{path}: '{name}' has shape {array.shape}, not {stored[name].shape}")
         if not np.isfinite(array).all():
             raise DataError(f"{path}: '{name}' holds NaN or infinity, so training diverged")

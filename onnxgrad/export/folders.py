@@ -15,7 +15,7 @@ from ..files.saving import save_together
 from ..files.staging import sole_writer
 from ..files.tensor_files import FORMAT, read_tensors, write_tensors
 from ..graph.types import Array
-from ..optim.schedules import Schedule
+from ..optim.optimizers import Optimizer
 from ..step.graph import Step
 from .graphs import exported
 from .manifests import (
@@ -38,17 +38,19 @@ def write_folder(
     values: Mapping[str, Array],
     slots: Mapping[str, Mapping[str, Array]],
     steps_made: int,
+    optimizer: Optimizer,
     origin: Mapping[str, Any],
 ) -> None:
     """Write the whole export or nothing, and leave the folder's other files alone."""
-    rate = step.update.optimizer.lr
-    if callable(rate) and not isinstance(rate, Schedule):
+    if any(callable(each.lr) for each in (optimizer, *(c.update.optimizer for c in step.cohorts))):
         raise UsageError("a Python function cannot be exported as the rate: use onnxgrad.Schedule")
     inputs = {file for network in step.networks.values() for file in network.model.files}
 
     def write(place: Path) -> None:
         earlier = _earlier_states(place, _replaced_manifest(place, inputs))
-        train, evaluation, arrays, manifest = exported(step, values, slots, steps_made)
+        train, evaluation, arrays, manifest = exported(
+            step, values, slots, steps_made, optimizer.rate_after(0)
+        )
         manifest = {"format": FORMAT, **manifest, **origin, DIGEST: digest_of(arrays)}
         text = json.dumps(manifest | ({EARLIER: earlier} if earlier else {}), indent=2) + "\n"
         save_together(
@@ -91,7 +93,9 @@ def _replaced_manifest(folder: Path, inputs: Collection[Path]) -> dict[str, Any]
 
 def _earlier_states(folder: Path, manifest: Mapping[str, Any]) -> dict[str, Any]:
     """What each client's state came from, which only the manifest being replaced knows."""
-    origin = {key: manifest[key] for key in ("model", "adaptation", "tied") if key in manifest}
+    origin = {
+        key: manifest[key] for key in ("model", "adaptation", "tied", "metadata") if key in manifest
+    }
     known, found = manifest.get(EARLIER, {}), {}
     for path in folder.glob("*.safetensors") if known else client_states(folder, manifest):
         with contextlib.suppress(DataError):

@@ -11,8 +11,9 @@ import numpy as np
 from ..autodiff.networks import as_declared
 from ..convert.exporting import export
 from ..files.model import Model
+from ..graph.builder import Builder
 from ..graph.names import Names
-from ..graph.types import INT64, Array, Type
+from ..graph.types import FLOAT64, INT64, Array, Type
 from ..graph.values import Tensor
 from ..kernels.expanding import expand_when_needed
 from ..kernels.layouts import Operators
@@ -35,6 +36,7 @@ def exported(
     values: Mapping[str, Array],
     slots: Mapping[str, Mapping[str, Array]],
     steps_made: int,
+    first_rate: float,
 ) -> Exported:
     graph = StepGraph(step)
     op, interface, names = graph.op, graph.interface, _names_in_use(step, graph)
@@ -49,10 +51,12 @@ def exported(
     interface.inputs |= {step_name: count, rate_name: rate}
     state = dict(values)
     state[step_name] = np.array(steps_made, INT64)
-    state[rate_name] = np.array(step.update.optimizer.rate_after(steps_made), step.dtype)
+    state[rate_name] = np.array(first_rate, step.dtype)
+    updates = {weight: cohort.update for cohort in step.cohorts for weight in cohort.weights}
     successors: dict[str, Tensor] = {}
     for weight, g in gradients.items():
-        own = {slot: names.claim(f"{weight}.{slot}") for slot in slots}
+        update = updates[weight]
+        own = {slot: names.claim(f"{weight}.{slot}") for slot in update.optimizer.slots}
         for slot, name in own.items():
             interface.inputs[name], state[name] = (
                 op.placeholder(graph.state[weight].type),
@@ -60,9 +64,11 @@ def exported(
             )
         own[WEIGHT] = weight
         old = {role: interface.inputs[name] for role, name in own.items()}
-        successors |= {
-            own[role]: y for role, y in graph.updated(old | {GRADIENT: g}, given).items()
-        }
+        scalars = given._replace(
+            rate=_rate_of(op, rate, first_rate, update.optimizer.rate_after(0))
+        )
+        new = graph.updated(update, old | {GRADIENT: g}, scalars)
+        successors |= {own[role]: y for role, y in new.items()}
 
     successors |= graph.next_statistics | {step_name: count + 1}
     feedback = {name: names.claim(f"{name}_next") for name in successors}
@@ -85,6 +91,13 @@ def exported(
     return Exported(
         export(op, interface, _source(step)), _evaluation(step, figures), state, manifest
     )
+
+
+def _rate_of(op: Builder, given: Tensor, first: float, own: float) -> Tensor:
+    """A client that changes `learning_rate` changes each group's rate in proportion."""
+    if own == first:
+        return given
+    return op.cast(given, FLOAT64) * (own / first) if first else op.constant(own, FLOAT64)
 
 
 def _names_in_use(step: Step, graph: StepGraph) -> Names:

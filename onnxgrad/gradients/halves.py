@@ -65,7 +65,6 @@ class Halves:
             inputs: dict[str, Tensor], outputs: dict[str, Tensor], by: Model | None
         ) -> Session:
             model = export(op, Interface(inputs, outputs, defaults=given.defaults))
-            _forget_zero_sizes(model)
             model, frozen = with_frozen_inputs(model, provider, but_for=given.defaults)
             return Session(model, provider, threads, frozen=frozen, guard=by)
 
@@ -116,11 +115,3 @@ def _made_first(
 
 def _fits_numpy(x: Tensor) -> bool:
     return x.dtype != UNKNOWN and x.dtype.isbuiltin == 1
-
-
-def _forget_zero_sizes(model: Model) -> None:
-    """onnx infers 0 for some sizes that it does not know, and onnxruntime would insist on it."""
-    for entry in model.proto.graph.input:
-        for dim in entry.type.tensor_type.shape.dim:
-            if not dim.dim_value:
-                dim.ClearField("dim_value")

@@ -73,6 +73,8 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
         return types
     if op_type in _SHARPER:
         types[0] = types[0].with_shape(_merge(_SHARPER[op_type](node), types[0].shape))
+    elif op_type == "Attention" and all(0 not in (x.shape or ()) for x in operands[:3]):
+        types[0] = _without_zeros(types[0])
     elif op_type.startswith("Reduce") and types[0].shape is None:
         types[0] = types[0].with_shape(_reduced(node))
     elif op_type in ("SequenceEmpty", "SequenceInsert"):
@@ -135,6 +137,11 @@ def _merge(ours: Shape | None, theirs: Shape | None) -> Shape | None:
         return theirs if ours is None else ours
     pairs = zip(ours, theirs, strict=True)
     return tuple(b if isinstance(b, int) and not isinstance(a, int) else a for a, b in pairs)
+
+
+def _without_zeros(of: Type) -> Type:
+    """onnx gives 0 for a size that it would have to work out from one that varies."""
+    return of.with_shape(of.shape and [size or Symbol.fresh() for size in of.shape])
 
 
 def _broadcast(node: Node) -> Shape | None:

@@ -19,6 +19,7 @@ from ..objectives.losses import cross_entropy
 from ..objectives.named import NEXT_TOKEN, Loss
 from ..objectives.recording import Recorder
 from ..objectives.tracing import LOSS, Objective, split_into_terms
+from ..objectives.weighting import FIRST, SAMPLE_WEIGHT, RowAxis, RowWeights
 from .fitness import why_unfit
 from .inputs import DECODER_TOKENS, LABELS, MASK, POSITIONS, TOKENS, Filling
 from .layouts import Config
@@ -26,7 +27,9 @@ from .layouts import Config
 _STARTS_WITH_ITS_LAST_LABEL = ("mbart", "plbart")  # which names the language
 
 
-def trace_next_token(network: Network, config: Config, loss: Loss) -> Objective:
+def trace_next_token(
+    network: Network, config: Config, loss: Loss, weighed: Mapping[str, RowAxis] | None = None
+) -> Objective:
     op, key = Recorder(master_dtype([network])), loss.target or LABELS
     if loss.class_axis != -1:
         raise UsageError(f"{NEXT_TOKEN} takes no class_axis")
@@ -54,7 +57,16 @@ def trace_next_token(network: Network, config: Config, loss: Loss) -> Objective:
             raise ModelError(
                 f"{NEXT_TOKEN} needs logits for each token, not of shape {logits.shape}"
             )
-        mean = cross_entropy(logits, targets, **loss.options) * loss.weight
+        if weighed is None:
+            mean = cross_entropy(logits, targets, **loss.options)
+        else:
+            weights = RowWeights(op, batch, weighed, master_dtype([network]))
+            each = cross_entropy(logits, targets, **loss.options, reduction="none")
+            mean, batch[SAMPLE_WEIGHT] = (
+                weights.of_labels(each, targets, loss, FIRST),
+                weights.input,
+            )
+        mean *= loss.weight
         accuracy = share_right(op, logits, targets, loss.ignore_index)
     objective = split_into_terms(op, Interface(batch), {LOSS: mean})
     classes = (logits.shape or ())[-1]
@@ -144,7 +156,8 @@ def _own_tokens(given: Mapping[str, Array], ignore_index: int) -> Array:
 
 def count_tokens(batch: Mapping[str, Array]) -> int:
     """Those that are not padding. Where the input is sound or pictures, the labels."""
-    return int(np.count_nonzero(batch[MASK] if MASK in batch else [*batch.values()][-1] >= 0))
+    labels = [array for name, array in batch.items() if name != SAMPLE_WEIGHT][-1]
+    return int(np.count_nonzero(batch.get(MASK, labels >= 0)))
 
 
 def refused_keys(network: Network) -> dict[str, str]:

@@ -20,6 +20,7 @@ from .means import Term
 from .named import BUILT_IN, Loss
 from .probabilities import logits_name
 from .user_code import as_objective
+from .weighting import RowWeights
 
 
 class Labels(NamedTuple):
@@ -42,6 +43,7 @@ class Attacher:
     values: Mapping[str, Tensor]
     interface: Interface  # gains the targets
     names: Names
+    weights: RowWeights | None = None
     labels: list[Labels] = field(default_factory=list)
     targets: dict[str, Target] = field(default_factory=dict)
     predictions: list[str] = field(default_factory=list)  # the values that the losses read
@@ -67,7 +69,7 @@ class Attacher:
                     f"the model computes the loss '{kind}' itself, so target and class_axis have no effect"
                 )
             self.predictions.append(kind)
-            return op.widened(self.values[kind]).mean()
+            return self._mean_of(op.widened(self.values[kind]), f"the model's '{kind}'")
         on = self._prediction_name(loss)
         read = logits_name(on) if kind == "cross_entropy" and logits_name(on) in self.values else on
         warn_if_squashed(str(loss.kind), self.values[read], f"'{on}'")
@@ -79,6 +81,8 @@ class Attacher:
                     "a loss function of (op, prediction) has no use for target, labels or class_axis"
                 )
             return self._own_function(loss, prediction)
+        if loss.takes_labels and loss.class_axis == -1 and _is_one_pixel(prediction):
+            prediction = op.Flatten(prediction)
         if loss.takes_labels or loss.class_axis != -1:
             prediction = classes_last(op, prediction, loss.class_axis)
         target = self._target(loss, on, prediction)
@@ -91,6 +95,9 @@ class Attacher:
             rows = Type(INT64, prediction.shape and prediction.shape[:1])
             options["input_lengths"] = self._input(loss.input_lengths, rows)
             self.targets[loss.input_lengths] = Target(on, None)
+        if self.weights:
+            key = loss.target or self._default_targets[on, loss.takes_labels]
+            return self.weights.named_loss(BUILT_IN[kind], loss, prediction, target, key, options)
         return BUILT_IN[kind](prediction, target, **options)
 
     def _own_function(self, loss: Loss, *arguments: Tensor) -> Tensor:
@@ -98,7 +105,10 @@ class Attacher:
         value, place = as_objective(self.op, loss.kind, *arguments)
         if not isinstance(value, Tensor) or not value.is_float:
             raise place.error("a loss function must return a float tensor made with the builder")
-        return value.mean()
+        return self._mean_of(value, "the loss function")
+
+    def _mean_of(self, values: Tensor, what: str) -> Tensor:
+        return self.weights.own_loss(values, what) if self.weights else values.mean()
 
     def _prediction_name(self, loss: Loss) -> str:
         floats = [name for name in self.model.scores if self.values[name].is_float]
@@ -126,7 +136,7 @@ class Attacher:
         target = self._input(name, wanted, claimed=loss.target is None)
         if is_new:
             self.targets[name] = Target(on, loss.class_axis if loss.takes_labels else None)
-        if is_new and loss.kind != "ctc":
+        if is_new and loss.kind != "ctc" and len(shape or ()) == len(self.values[on].shape or ()):
             self._declare(name, on, loss)
         if loss.takes_labels:
             classes = shape[-1] if shape and isinstance(shape[-1], int) else None
@@ -154,6 +164,11 @@ class Attacher:
             dims = self.interface.declared[name].type.tensor_type.shape.dim
             if -len(dims) <= loss.class_axis < len(dims):
                 del dims[loss.class_axis]
+
+
+def _is_one_pixel(scores: Tensor) -> bool:
+    """A classifier that ends in a convolution may give [batch, classes, 1, 1]."""
+    return scores.shape is not None and scores.shape[2:] == (1, 1) and scores.shape[1] != 1
 
 
 def _as_predicted(op: Builder, loss: Loss, prediction: Tensor, target: Tensor) -> Tensor:

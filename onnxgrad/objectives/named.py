@@ -28,12 +28,15 @@ def _ctc_on_logits(
     blank: int = 0,
     ignore_index: int = PADDING,
     zero_infinity: bool = False,
+    reduction: str = "mean",
 ) -> Tensor:
     op = builder_of(prediction)
     frames = op.scalar(op.dim(prediction, 1)) if input_lengths is None else input_lengths
     lengths = op.sum(op.cast(~op.Equal(target, ignore_index), INT64), [1])
     log_p = op.LogSoftmax(prediction, axis=-1)
-    return ctc(log_p, target, frames, lengths, blank, zero_infinity=zero_infinity)
+    return ctc(
+        log_p, target, frames, lengths, blank, zero_infinity=zero_infinity, reduction=reduction
+    )
 
 
 BUILT_IN: dict[str, LossFunction] = {

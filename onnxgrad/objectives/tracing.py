@@ -20,6 +20,7 @@ from .means import Term, terms_of, values_read_from
 from .named import Loss
 from .recording import Recorder
 from .user_code import Place, as_objective
+from .weighting import SAMPLE_WEIGHT, RowAxis, RowWeights
 
 ObjectiveFunction: TypeAlias = Callable[[Any, Any, Any], Any]
 
@@ -56,20 +57,32 @@ class Objective:
         return [node for node in self.op.deferred if node.op_type == op_type]
 
 
-def trace_losses(network: Network, losses: Sequence[Loss]) -> Objective:
-    """The objective of named losses: one call of the model, and a target for each."""
+def trace_losses(
+    network: Network, losses: Sequence[Loss], weighed: Mapping[str, RowAxis] | None = None
+) -> Objective:
+    """The objective of named losses: one call of the model, and a target for each.
+
+    With `weighed`, the place of each array's rows, it also takes a weight for each row.
+    """
     op, model = Recorder(master_dtype([network])), network.model
     interface = interface_of(op, model)
     own = dict(interface.inputs)
     result = Result(op, "", network, own, original=False)
-    attacher = Attacher(op, model, result, interface, model.taken_names())
-    objective = split_into_terms(op, interface, {LOSS: attacher.attach(losses)})
+    weights = None if weighed is None else RowWeights(op, own, weighed, master_dtype([network]))
+    attacher = Attacher(op, model, result, interface, model.taken_names(), weights)
+    loss = attacher.attach(losses)
+    if weights:
+        interface.inputs[SAMPLE_WEIGHT] = weights.input
+        attacher.targets[SAMPLE_WEIGHT] = Target("", None)
+    objective = split_into_terms(op, interface, {LOSS: loss})
     interface.outputs = dict(result)
     objective.targets, objective.predictions = attacher.targets, attacher.predictions
     objective.built_in = not any(callable(loss.kind) for loss in losses)
     objective.labels = attacher.labels
     objective.checks_labels = not any(callable(loss.kind) and loss.takes_labels for loss in losses)
-    objective.is_own_loss = [(loss.kind, loss.weight) for loss in losses] == [(LOSS, 1)]
+    objective.is_own_loss = not weights and [(loss.kind, loss.weight) for loss in losses] == [
+        (LOSS, 1)
+    ]
     objective.evaluated_only = {"accuracy": [attacher.accuracy]} if attacher.accuracy else {}
     return objective
 
@@ -83,6 +96,11 @@ def trace_function(
     returned, place = as_objective(op, function, models.get("") or Models(models), batch)
     scalars = _scalars(op, returned, place)
     inputs = batch.inputs
+    if SAMPLE_WEIGHT in forms and SAMPLE_WEIGHT not in inputs:
+        raise place.error(
+            f"the batch holds '{SAMPLE_WEIGHT}', which the objective does not read: take its losses"
+            " with reduction='none', and return (losses * weights).sum() / weights.sum()"
+        )
     if unread := [name for name in forms if name not in inputs]:
         notify(f"the objective does not read {quoted(unread)}, which the batch holds")
     objective = split_into_terms(op, Interface(inputs), scalars)

@@ -10,18 +10,23 @@ from __future__ import annotations
 import abc
 import math
 import numbers
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from ..errors import UsageError
 from ..graph.builder import Builder
+from ..graph.names import quoted
 from ..graph.types import FLOAT64
 from ..graph.values import Tensor
 from .schedules import Schedule
 
 Rate: TypeAlias = float | Schedule | Callable[[int], float]
 Slots: TypeAlias = Mapping[str, Tensor]
+Options: TypeAlias = Mapping[str, Any]
+Groups: TypeAlias = Sequence[Options]  # each has `weights`, and other options for those
+
+WEIGHTS = "weights"
 
 
 class Clock(NamedTuple):
@@ -39,6 +44,51 @@ class Optimizer(abc.ABC):
         for name, value in {**vars(self), "lr": self.rate_after(0)}.items():
             if isinstance(value, numbers.Real) and not 0 <= float(value) < math.inf:
                 raise UsageError(f"{name} must be a finite number that is not negative: {value}")
+        given = vars(self)["groups"]
+        if not isinstance(given, list | tuple) or not all(isinstance(g, Mapping) for g in given):
+            raise UsageError('groups is a list of dicts, as in [{"weights": "*.bias", "lr": 0.1}]')
+        # A copy, so that a later change to the caller's dicts cannot go unchecked.
+        object.__setattr__(self, "groups", tuple(map(self._checked_group, given)))
+
+    def _checked_group(self, group: Options) -> Options:
+        known = [name for name in vars(self) if name != "groups"]
+        options = {name: value for name, value in group.items() if name != WEIGHTS}
+        if odd := [name for name in options if name not in known]:
+            raise UsageError(
+                f"a group of {type(self).__name__} has no option {quoted(odd)}:"
+                f" it takes '{WEIGHTS}' and {quoted(known)}"
+            )
+        patterns: Any = group.get(WEIGHTS)
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        listed = list(patterns) if hasattr(patterns, "__iter__") else []
+        if not listed or not all(isinstance(each, str) for each in listed):
+            raise UsageError(f"each group needs '{WEIGHTS}': names or globs, not {patterns!r}")
+        for name, value in options.items():
+            fits = isinstance(value, list | tuple) if name == "betas" else _is_number(value)
+            if not (fits or (name == "lr" and (isinstance(value, Schedule) or callable(value)))):
+                raise UsageError(f"a group's {name} cannot be {value!r}")
+        return {WEIGHTS: listed, **options}
+
+    @property
+    def overrides(self) -> list[tuple[list[str], Options]]:
+        """The patterns and the options of each group."""
+        return [
+            (group[WEIGHTS], {name: x for name, x in group.items() if name != WEIGHTS})
+            for group in vars(self)["groups"]
+        ]
+
+    def with_options(self, options: Options) -> Optimizer:
+        """The optimizer of a weight that groups have given these options."""
+        own: dict[str, Any] = {**options, "groups": ()}
+        if _is_number(options.get("lr")):
+            if isinstance(self.lr, Schedule):
+                own["lr"] = self.lr.rescaled(options["lr"])
+            elif callable(self.lr):
+                raise UsageError(
+                    "the rate is a function, which gives no factor to scale a group's lr by:"
+                    " use onnxgrad.Schedule, or give the group a function of its own"
+                )
+        return replace(self, **own)
 
     def rate_after(self, done: int) -> float:
         """The `learning_rate` input. A Schedule is applied to it inside the graph."""
@@ -46,11 +96,11 @@ class Optimizer(abc.ABC):
             return self.lr.lr
         return float(self.lr(done) if callable(self.lr) else self.lr)
 
-    def clock(self, op: Builder, learning_rate: Tensor, step: Tensor) -> Clock:
+    def clock(self, op: Builder, learning_rate: Tensor, step: Tensor, start: int) -> Clock:
+        """A schedule counts all updates, and a weight only those since its `start`."""
         lr, done = op.cast(learning_rate, FLOAT64), op.cast(step, FLOAT64)
-        return Clock(
-            lr * self.lr.factor(op, done) if isinstance(self.lr, Schedule) else lr, done + 1
-        )
+        lr = lr * self.lr.factor(op, done) if isinstance(self.lr, Schedule) else lr
+        return Clock(lr, done + (1 - start))
 
     @property
     @abc.abstractmethod
@@ -69,6 +119,10 @@ class Optimizer(abc.ABC):
         """The next weight and the next slots."""
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 def _decayed(g: Tensor, w: Tensor, weight_decay: float) -> Tensor:
     return g + w * weight_decay if weight_decay else g
 
@@ -80,6 +134,7 @@ class SGD(Optimizer):
     weight_decay: float = 0.0
     _: KW_ONLY
     dampening: float = 0.0
+    groups: Groups = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,6 +166,8 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
     amsgrad: bool = False
+    _: KW_ONLY
+    groups: Groups = ()
     _decoupled: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -165,6 +222,8 @@ class RMSprop(Optimizer):
     weight_decay: float = 0.0
     momentum: float = 0.0
     centered: bool = False
+    _: KW_ONLY
+    groups: Groups = ()
 
     @property
     def slots(self) -> list[str]:

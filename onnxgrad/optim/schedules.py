@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import UsageError, notify
 from ..graph.builder import Builder
@@ -31,6 +31,10 @@ class Schedule:
             raise UsageError(f"a decay needs total_steps above the {self.warmup_steps} of warm-up")
         if self.total_steps is not None and not self.decay:
             notify("total_steps has no effect without a decay")
+
+    def rescaled(self, lr: float) -> Schedule:
+        """The same curve, with another peak."""
+        return replace(self, lr=lr, total_steps=self.total_steps if self.decay else None)
 
     def factor(self, op: Builder, done: Tensor) -> Tensor:
         """The fraction of `lr` for the update that follows `done` others."""

@@ -26,6 +26,7 @@ class Scalars(NamedTuple):
 class Update:
     optimizer: Optimizer
     clip_norm: float | None
+    start: int = 0  # the updates that were made before these weights began to train
 
     def __call__(self, op: Builder, old: Mapping[str, Tensor], given: Scalars) -> dict[str, Tensor]:
         """The successors of the weight and of each slot in `old`, which also holds the gradient.
@@ -36,6 +37,6 @@ class Update:
         if self.clip_norm is not None:
             factor = op.Min(self.clip_norm / (op.cast(given.norm, FLOAT64) + 1e-6), 1)
             g = g * op.cast(factor, g.dtype)
-        clock = self.optimizer.clock(op, given.rate, given.step)
+        clock = self.optimizer.clock(op, given.rate, given.step, self.start)
         w, slots = self.optimizer.update(op, old[WEIGHT], g, old, clock)
         return {WEIGHT: w, **slots}

@@ -14,7 +14,7 @@ from ..graph.types import code_of
 from .buffers import DeviceBuffer, HostBuffer, HostView, View
 from .providers import Provider
 from .session import Session, runtime_errors
-from .sweeps import SUM
+from .sweeps import SUM, Spans
 
 _ONE = "one"
 
@@ -28,9 +28,14 @@ class DeviceSweep:
         vectors: Mapping[str, DeviceBuffer],
         scalars: Mapping[str, HostView],
         provider: Provider,
+        spans: Spans,
     ) -> None:
         first = next(iter(vectors.values()))
-        spots = [spot for spot in first.views if math.prod(spot[1])]
+        spots = [
+            (offset, shape)
+            for offset, shape in first.views
+            if math.prod(shape) and any(start <= offset < end for start, end in spans)
+        ]
         self._sum, one = HostBuffer(1, first.dtype), HostBuffer(1, first.dtype)
         one.write(1)
         views: dict[str, View] = {**scalars, _ONE: one.view(0, ()), SUM: self._sum.view(0, ())}

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ SUM = "sum"  # an optional scalar output, which is added up over the whole buffe
 # A piece's temporaries stay in the core's cache, so a dozen nodes cost about one pass over memory.
 PIECE_SIZE = 1 << 16
 _LEAST_PIECES_PER_THREAD = 4
+
+Spans: TypeAlias = Sequence[tuple[int, int]]  # the start and the end of parts of a buffer
 
 
 def available_cores() -> int:
@@ -43,13 +45,18 @@ class HostSweep:
         vectors: Mapping[str, HostBuffer],
         scalars: Mapping[str, HostView],
         threads: int | None,
-        library: Library | None = None,
+        library: Library | None,
+        spans: Spans,
     ) -> None:
         first = next(iter(vectors.values()))
-        pieces = [(at, min(PIECE_SIZE, first.size - at)) for at in range(0, first.size, PIECE_SIZE)]
+        pieces = [
+            (at, min(PIECE_SIZE, end - at))
+            for start, end in spans
+            for at in range(start, end, PIECE_SIZE)
+        ]
         own_threads: int | None = 1
         if [node.domain for node in graph.nodes] == [DOMAIN]:  # it makes its own pieces
-            pieces, own_threads = [(0, first.size)], threads
+            pieces, own_threads, threads = [(a, b - a) for a, b in spans], threads, 1
         most = min(threads or available_cores(), len(pieces) // _LEAST_PIECES_PER_THREAD)
         workers = max(most, 1)
         sessions = [Session(graph, None, own_threads, library=library) for _ in range(workers)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from ..graph.values import Tensor
 from ..objectives.inlining import Inliner
 from ..objectives.means import Term, divided
 from ..objectives.tracing import LOSS, Objective
+from ..optim.groups import Cohort
 from ..optim.update import Scalars, Update
 from ..padding.packing import skip_padding
 
@@ -34,7 +35,7 @@ class Step:
 
     objective: Objective
     networks: Mapping[str, Network]
-    update: Update
+    cohorts: Sequence[Cohort]
     ties: str
     recompute: bool
     seed: int
@@ -176,6 +177,8 @@ class StepGraph:
     def squared_norm(self, gradients: Iterable[Tensor]) -> Tensor:
         return self.op.Sum(*(self.op.ReduceSumSquare(g, keepdims=0) for g in gradients))
 
-    def updated(self, old: Mapping[str, Tensor], given: Scalars) -> dict[str, Tensor]:
+    def updated(
+        self, update: Update, old: Mapping[str, Tensor], given: Scalars
+    ) -> dict[str, Tensor]:
         with self.op.named("update"):
-            return self._step.update(self.op, old, given)
+            return update(self.op, old, given)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,14 @@ from ..adapters.head import Head
 from ..adapters.lora import LoRA, layer_names, select_layers
 from ..autodiff.networks import Network, repeated_for_each_row
 from ..autodiff.rewriting import warn_of_unknown_opset
-from ..errors import UsageError, notify
+from ..errors import ModelError, UsageError, notify
 from ..files.model import Model
-from ..graph.names import Patterns, quoted
+from ..graph.names import Patterns, quoted, spellings
 from ..graph.types import Array
 from ..language.folders import Folder
 from ..parameters.detaching import StopGradient, find_stops, named_stops, stop_names
 from ..parameters.doubts import notify_of_doubts
+from ..parameters.grids import as_stored, find_grids, with_float_copies
 from ..parameters.linear_layers import has_quantized_layers
 from ..parameters.restoring import with_own_parameters
 from ..parameters.tying import find_tied_copies, find_tied_embeddings, with_tied_copies
@@ -31,6 +31,26 @@ from .sources import ALONE, LANGUAGE, ModelsLike, Source, Trained, by_key, own_v
 
 # The rules for what trains, what is tied and where gradients stop. A run keeps those it began with.
 FIRST_RULES, RULES = 1, 2
+_NO_VALUES: Mapping[str, Array] = {}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. It is kept, so that the models can be made again from the files."""
+
+    given: ModelsLike
+    head: Head | None
+    lora: LoRA | None
+    train: Patterns | None
+    freeze: Patterns | None
+    tie_embeddings: bool
+    training_mode: bool | None
+    seed: int
+    stop_gradient: StopGradient
+    as_language_model: bool
+    rules: int = RULES
+    quantized: bool = True  # whether `train` may pick quantized weights, which it once passed over
+    exactly: Collection[str] | None = None  # the weights that train, in place of `train`
 
 
 @dataclass(frozen=True)
@@ -41,25 +61,20 @@ class Models:
     adapted: dict[str, Adapted]
     fingerprints: dict[str, str]
     folders: dict[str, Folder]  # of those that were opened as language models
-    rules: int = RULES
-    by_first_rules: Callable[[], Models] | None = None  # if those might make another run
+    request: Request
+    spelled: dict[str, str]  # each way to write the name of a tensor that could train
+    all_tied: dict[str, str]  # like `tied`, with the pairs that are frozen
+    differs_by_first_rules: bool  # whether those might make another run
 
     @staticmethod
-    def of(
-        given: ModelsLike,
-        head: Head | None,
-        lora: LoRA | None,
-        train: Patterns | None,
-        freeze: Patterns | None,
-        tie_embeddings: bool,
-        training_mode: bool | None,
-        seed: int,
-        stop_gradient: StopGradient = None,
-        as_language_model: bool = False,
-        rules: int = RULES,
-    ) -> Models:
-        opened = {key: Source.of(each, as_language_model) for key, each in by_key(given).items()}
-        sources, current = {key: each.model for key, each in opened.items()}, rules == RULES
+    def of(request: Request, values: Mapping[str, Array] = _NO_VALUES) -> Models:
+        """`values` take the place of the files' own, once the weights have been judged."""
+        head, lora, train, seed = request.head, request.lora, request.train, request.seed
+        opened = {
+            key: Source.of(each, request.as_language_model)
+            for key, each in by_key(request.given).items()
+        }
+        sources, current = {key: each.model for key, each in opened.items()}, request.rules == RULES
         folders = {key: each.folder for key, each in opened.items() if each.folder}
         restored = {
             key: with_own_parameters(model) if current and key not in folders else model
@@ -85,27 +100,31 @@ class Models:
             own = adapted[key] = with_additions(key, loras.get(key))
             weights = find_weights(own.working)
             weights = weights if current else as_first_judged(weights)
-            tied = first_tied = find_tied_embeddings(weights) if tie_embeddings else {}
-            if tie_embeddings and current:
+            tied = first_tied = find_tied_embeddings(weights) if request.tie_embeddings else {}
+            if request.tie_embeddings and current:
                 tied = find_tied_copies(weights)
             differs |= tied != first_tied or IN_SUBGRAPHS in own.recipe
             differs |= any(bool(w.frozen) != bool(w.frozen_at_first) for w in weights.values())
-            candidates[prefix_of(key)] = Candidates(own, weights, tied)
-        chosen, networks = choose_weights(candidates, train, freeze), {}
+            grids = find_grids(own.working) if request.quantized and key not in folders else {}
+            candidates[prefix_of(key)] = Candidates(own, weights, tied, grids)
+        chosen, networks = choose_weights(candidates, train, request.freeze, request.exactly), {}
         known = {
             prefix + text: prefix + name
             for prefix, each in candidates.items()
             for text, name in stop_names(each.adapted.working, aliases_of(each.weights)).items()
         }
-        named = dict.fromkeys(named_stops(stop_gradient, known))
+        named = dict.fromkeys(named_stops(request.stop_gradient, known))
         for key, source in sources.items():
             prefix = prefix_of(key)
-            (own, weights, tied), trained = candidates[prefix], chosen[prefix]
+            (own, weights, tied, grids), trained = candidates[prefix], chosen[prefix]
             # A model that only teaches must not drop out or move its running statistics.
-            mode = training_mode if trained else False
+            mode = request.training_mode if trained else False
             statistics = running_statistics(own.working, weights, mode)
-            if not trained and own.adapters:
-                own = adapted[key] = with_additions(key, None)
+            given = own_values(key, values)
+            if not trained and own.adapters and given.keys().isdisjoint(own.new_weights):
+                own = with_additions(key, None)
+            own = adapted[key] = own.with_values(as_stored(own.working, given))
+            grids = {name: grids[name] for name in trained if name in grids}
             if key in folders:
                 copies = [copy for copy, table in tied.items() if table in trained]
                 folders[key].check_changeable(
@@ -113,13 +132,13 @@ class Models:
                 )
                 if lora is None and train is None and has_quantized_layers(source):
                     notify("quantized layers train only through LoRA, and will stay as they are")
-            recorded = current and stop_gradient is not False
+            recorded = current and request.stop_gradient is not False
             stops = find_stops(own.working, own_values(key, named), recorded)
             differs |= bool(stops.reads or stops.padding)
             if current:
-                notify_of_doubts(own.working, {name: weights[name] for name in trained})
+                notify_of_doubts(own.working, {n: weights[n] for n in trained if n in weights})
             networks[key] = Network(
-                own.working,
+                with_float_copies(own.working, grids),
                 source,
                 prefix,
                 [name for name in trained if name not in set(statistics)],
@@ -129,14 +148,29 @@ class Models:
                 mode,
                 stops,
                 repeated_for_each_row(own.working, trained),
+                grids,
             )
-        options = head, lora, train, freeze, tie_embeddings, training_mode, seed, stop_gradient
-        again = partial(Models.of, _findable(given), *options, rules=FIRST_RULES)
         fingerprints = {key: each.fingerprint for key, each in opened.items()}
+        spelled = {
+            prefix + text: prefix + tied.get(name, name)
+            for prefix, (_, weights, tied, grids) in candidates.items()
+            for text, name in spellings([*weights, *grids], aliases_of(weights)).items()
+        }
+        all_tied = {p + a: p + b for p, each in candidates.items() for a, b in each.tied.items()}
+        request = replace(request, given=_findable(request.given))
         ran_at_first = current and differs and not folders
         return Models(
-            networks, adapted, fingerprints, folders, rules, again if ran_at_first else None
+            networks, adapted, fingerprints, folders, request, spelled, all_tied, ran_at_first
         )
+
+    def again(self, values: Mapping[str, Array], **changes: Any) -> Models:
+        """Read from the files once more, so that their weights need not be held twice."""
+        models = Models.of(replace(self.request, **changes), values)
+        if models.fingerprints != self.fingerprints:
+            raise ModelError(
+                "the model has changed since the trainer read it: put the old one back"
+            )
+        return models
 
     @property
     def files(self) -> frozenset[Path]:
@@ -156,7 +190,7 @@ class Models:
             "model": self.fingerprints.get(ALONE, self.fingerprints),
             "adaptation": recipes.get(ALONE, recipes),
             "tied": self.tied,
-            "rules": self.rules,
+            "rules": self.request.rules,
         }
 
     def stored(self, which: str) -> dict[str, Array]:
@@ -189,17 +223,21 @@ class Models:
             }
             adapted[key] = (
                 self.adapted[key]
-                .with_values(with_tied_copies(left, network.tied))
+                .with_values(
+                    as_stored(self.adapted[key].working, with_tied_copies(left, network.tied))
+                )
                 .without_data([*kept, *tied])
             )
+            grids = {name: grid for name, grid in network.grids.items() if name in kept}
             original = network.original if key in keep_original else None
             networks[key] = replace(
                 network,
-                model=adapted[key].working,
+                model=with_float_copies(adapted[key].working, grids, unread=True),
                 original=original,
                 weights=kept,
                 training_mode=network.training_mode if kept else False,
                 tied=tied,
+                grids=grids,
             )
         return replace(self, networks=networks, adapted=adapted)
 
@@ -212,7 +250,7 @@ class Models:
 
 
 def _findable(given: Any) -> Any:
-    """Files are read again if need be, so that their weights need not be held twice."""
+    """Paths that still hold when the working directory has changed."""
     if isinstance(given, Mapping):
         return {key: _findable(model) for key, model in given.items()}
     return Path(given).absolute() if isinstance(given, str | Path) else given

@@ -77,16 +77,16 @@ class RowTracker:
 
     def follow(self, outputs: Sequence[Tensor]) -> list[Rows]:
         self._walk(ancestors(outputs, self._engine.op.scope, self._given))
-        return [self._of(y) for y in outputs]
+        return [self.rows_of(y) for y in outputs]
 
-    def _of(self, x: Tensor) -> Rows:
+    def rows_of(self, x: Tensor) -> Rows:
         return self._found.get(x, _NO_ROWS)
 
     def _walk(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             # The other inputs of a check or of a stand-in do not change the value.
             only_first = node.domain == OWN_DOMAIN or (node.complaint and node.op_type == "Reshape")
-            sources = [self._of(x) for x in (node.operands[:1] if only_first else node.sources)]
+            sources = [self.rows_of(x) for x in (node.operands[:1] if only_first else node.sources)]
             try:
                 results = self._through(node, sources)
             except Error:  # a rank is unknown, or a decomposition refused the node
@@ -96,7 +96,7 @@ class RowTracker:
             from_data = moves and bool(sources) and sources[0].from_data
             for y, result in zip(node.outputs, results, strict=True):
                 if y.meaning and y.meaning.op_type == NOISE:  # as good for one row as for another
-                    self._found[y] = _NO_ROWS
+                    self._found[y] = self._made_afresh(node, y, is_uniform=True)
                 elif y not in self._given:
                     self._found[y] = replace(
                         result, trouble=worst([*earlier, result.trouble]), from_data=from_data
@@ -119,7 +119,7 @@ class RowTracker:
             return [replace(each, trouble=_trouble(Meeting.POOLED, node)) for each in results]
         return results
 
-    def _made_afresh(self, node: Node, y: Tensor) -> Rows:
+    def _made_afresh(self, node: Node, y: Tensor, is_uniform: bool = False) -> Rows:
         """A value that gets its rows from the batch's size alone, such as zeros or row numbers."""
         sizes = [
             (k, n)
@@ -133,7 +133,7 @@ class RowTracker:
             start, _, step = (x.const for x in node.operands)
             if start is not None and step is not None and start == 0:
                 return Rows(axis, place=int(step))
-        if others or node.operator not in ("ConstantOfShape", "Expand", "Tile"):
+        if others or not (is_uniform or node.operator in ("ConstantOfShape", "Expand", "Tile")):
             return _met(Meeting.UNKNOWN, node)
         return Rows(axis, 1 if size == self._count else None)
 
@@ -144,7 +144,7 @@ class RowTracker:
         for position, x in enumerate(
             node.inputs[: 1 if inputs == 1 and node.op_type == "Reshape" else None]
         ):
-            if x is None or (own := self._of(x)).axis is None:
+            if x is None or (own := self.rows_of(x)).axis is None:
                 continue
             answer = rule(node, position, own.axis)
             if answer is Effect.INDEXED:
@@ -168,7 +168,7 @@ class RowTracker:
     def _contracted(self, node: Node, rule: RowRule) -> Rows:
         """A factor without these rows, such as an adjacency matrix, weighs each by its place."""
         for position, x in enumerate(node.operands[: None if node.operator == "Einsum" else 2]):
-            own = self._of(x)
+            own = self.rows_of(x)
             alike = own.axis is not None and rule(node, position, own.axis) is Effect.CONTRACTED
             if not (alike or own.trouble):
                 return _met(Meeting.IN_ORDER, node)
@@ -188,7 +188,7 @@ class RowTracker:
 
     def _with_place(self, node: Node, result: Rows) -> Rows:
         """Row numbers stay known through the arithmetic that makes an index of them."""
-        places = [self._of(x).place for x in node.operands]
+        places = [self.rows_of(x).place for x in node.operands]
         if not any(places):
             return result
         other = node.operands[-1 if places[0] else 0]
@@ -214,7 +214,7 @@ class RowTracker:
         return _met(Meeting.UNKNOWN, node)
 
     def _indexed(self, node: Node, data: Rows) -> Rows:
-        index = self._of(node.operands[1])
+        index = self.rows_of(node.operands[1])
         if (
             not self._telltale
             and index.axis in (0, None)
@@ -253,12 +253,13 @@ class RowTracker:
         )
         whole = set(node.outputs)
         return [
-            _met(Meeting.UNKNOWN, node) if y is None or y in whole else self._of(y) for y in parts
+            _met(Meeting.UNKNOWN, node) if y is None or y in whole else self.rows_of(y)
+            for y in parts
         ]
 
     def _through_bodies(self, node: Node) -> list[Rows]:
         if any(
-            self._of(x).axis is not None or self._of(x).pooled
+            self.rows_of(x).axis is not None or self.rows_of(x).pooled
             for x in node.inputs[:2]
             if x is not None
         ):
@@ -268,7 +269,7 @@ class RowTracker:
                 _joined(node, each)
                 for each in zip(*(self._run(body, []) for body in node.bodies), strict=True)
             ]
-        state = [self._of(x) for x in node.inputs[2:] if x is not None]
+        state = [self.rows_of(x) for x in node.inputs[2:] if x is not None]
         for _ in range(len(state) + 1):  # each trip may carry rows into one more part of the state
             proceed, *results = self._run(node.bodies[0], [_NO_ROWS, _NO_ROWS, *state])
             state, before = (
@@ -287,7 +288,7 @@ class RowTracker:
     def _run(self, body: Body, inputs: list[Rows]) -> list[Rows]:
         self._found.update(zip(body.inputs, inputs, strict=True))
         self._walk(body.nodes)
-        return [self._of(y) for y in body.outputs]
+        return [self.rows_of(y) for y in body.outputs]
 
 
 def _folded_place(indexing: Node, count: int) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias, TypeVar
+
+import onnx
 
 from ..adapters.adapted import Adapted
 from ..errors import UsageError
@@ -18,6 +20,7 @@ from ..files.tensor_files import fingerprint
 from ..graph.types import Array
 from ..language.folders import Folder, is_folder, open_language_model
 from ..language.saving import save_language_model
+from ..parameters.grids import as_stored
 
 ModelsLike: TypeAlias = ModelLike | Mapping[str, ModelLike]
 Value = TypeVar("Value")
@@ -74,12 +77,24 @@ class Trained:
 
     @staticmethod
     def of(adapted: Adapted, folder: Folder | None, values: Mapping[str, Array]) -> Trained:
+        values = as_stored(adapted.working, values)
         if folder is None:
             return Trained({ALONE: adapted.with_trained(values)}, None)
         return Trained(folder.trained_files(*adapted.merged(values)), folder)
 
     def changed(self, change: Callable[[Model], Model]) -> Trained:
         return Trained({name: change(model) for name, model in self.files.items()}, self.folder)
+
+    def described(self, metadata: Mapping[str, str]) -> Trained:
+        """With these entries in each file's metadata, such as the names of its classes."""
+
+        def noted(model: Model) -> Model:
+            proto = model.copy_of_proto()
+            entries = {entry.key: entry.value for entry in proto.metadata_props} | dict(metadata)
+            onnx.helper.set_model_props(proto, entries)
+            return replace(model, proto=proto)
+
+        return self.changed(noted) if metadata else self
 
     def save(self, path: PathLike) -> None:
         if self.folder and self.folder.path:

@@ -1,4 +1,4 @@
-"""Checking the values that a user gives for weights."""
+"""Checking the values that a user gives for weights and their gradients."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..graph.names import nearest, quoted, spellings
 from ..graph.types import Array, Type
 from ..runtime.feeds import conform
 from ..step.models import Models
+from .state import Layout
 
 
 def checked_weights(
@@ -19,10 +20,7 @@ def checked_weights(
 ) -> dict[str, Array]:
     """The values under the state's own names. A tied copy sets its table."""
     tied, values = models.tied, dict[str, Array]()
-    aliases = {
-        n.prefix + a: n.prefix + b for n in models.networks.values() for a, b in n.aliases.items()
-    }
-    known = spellings([*current, *tied], aliases)
+    known = spellings([*current, *tied], _aliases(models))
     for text, value in given.items():
         if text not in known:
             raise UsageError(
@@ -39,3 +37,31 @@ def checked_weights(
                 f"'{text}' is one weight with '{name}', and they were given different values"
             )
     return values
+
+
+def checked_gradients(given: Any, models: Models, layout: Layout) -> dict[str, Array]:
+    """One for each weight that trains. A missing one is no zero, since momentum would move it."""
+    if not isinstance(given, Mapping):
+        raise UsageError("apply_gradients takes a dict from names to arrays, as `gradients` gives")
+    known, gradients = spellings(layout.shapes, _aliases(models)), {}
+    for text, value in given.items():
+        if text in models.tied:
+            raise UsageError(
+                f"'{text}' is tied to '{models.tied[text]}', whose gradient serves both"
+            )
+        if text not in known:
+            near = quoted(nearest(str(text), known))
+            raise UsageError(f"'{text}' is not a weight that trains; nearest: {near}")
+        if (name := known[text]) in gradients:
+            raise UsageError(f"the gradient of '{name}' was given twice")
+        gradients[name] = conform(text, value, Type(layout.dtype, layout.shapes[name]))
+    if missing := [name for name in layout.shapes if name not in gradients]:
+        raise UsageError(
+            f"there is no gradient for {quoted(missing)}: give zeros, or freeze with set_trainable"
+        )
+    return gradients
+
+
+def _aliases(models: Models) -> dict[str, str]:
+    networks = models.networks.values()
+    return {n.prefix + a: n.prefix + b for n in networks for a, b in n.aliases.items()}

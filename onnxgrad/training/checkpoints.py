@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..errors import DataError
 from ..files.tensor_files import read_tensors, write_tensors
 from ..graph.names import quoted
 from ..graph.types import Array
-from ..optim.optimizers import Optimizer
 from ..runtime.buffers import Buffer
 from .history import History, Position
 from .interrupts import interrupts_deferred
 from .state import Layout, Signature, State
+
+# Beside the state: weights that have trained and are frozen now, and those of the best epoch.
+RESTING, BEST = "resting", "best"
+
+Scales: TypeAlias = Mapping[str, Mapping[str, float]]  # `slot_scales`, of each weight's optimizer
 
 
 def _sections(
@@ -32,8 +36,9 @@ def _sections(
 def write_checkpoint(
     path: Path,
     state: State,
+    beside: Mapping[str, Mapping[str, Array]],
     origin: Mapping[str, Any],
-    optimizer: Optimizer,
+    scales: Scales,
     position: Position,
     history: History,
 ) -> None:
@@ -42,14 +47,26 @@ def write_checkpoint(
         for section, (layout, buffer) in _sections(state, state.pending, state.counts).items()
         for name, array in layout.read(buffer).items()
     }
+    tensors |= {f"{section}/{n}": x for section, own in beside.items() for n, x in own.items()}
+    usual = next(iter(scales.values()))
     about = {
         "kind": "checkpoint",
         **origin,
         **{
             key: getattr(state, key)
-            for key in ("step", "batches", "pending", "counts", "seed", "specialized", "pattern")
+            for key in (
+                "step",
+                "batches",
+                "pending",
+                "counts",
+                "seed",
+                "specialized",
+                "pattern",
+                "started",
+            )
         },
-        "slot_scales": optimizer.slot_scales,
+        "slot_scales": usual,
+        "other_slot_scales": {name: own for name, own in scales.items() if own != usual},
         "position": {key: value for key, value in vars(position).items() if key != "source"},
         "history": history,
     }
@@ -98,20 +115,30 @@ class Checkpoint:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{path} is damaged: {error}") from None
 
+    def section(self, name: str) -> dict[str, Array]:
+        parted = ((key.partition("/"), array) for key, array in self.tensors.items())
+        return {own: array for (section, _, own), array in parted if section == name}
+
+    @property
+    def choices(self) -> list[int]:
+        return list(self.about.get("choices", ()))
+
+    def check_model(self, origin: Mapping[str, Any]) -> None:
+        if self.about.get("model") != origin["model"]:
+            raise DataError(f"{self.path} is the checkpoint of a different model")
+
     def _check_origin(self, origin: Mapping[str, Any], absent: Collection[str]) -> None:
         what = {"adaptation": "head or LoRA", "tied": "tying"}
         tied = {copy: table for copy, table in origin["tied"].items() if table not in absent}
-        for key in ("model", "optimizer", "adaptation", "tied"):
+        for key in ("optimizer", "adaptation", "tied"):
             if self.about.get(key) == (tied if key == "tied" else origin[key]):
                 continue
-            if key == "model":
-                raise DataError(f"{self.path} is the checkpoint of a different model")
             raise DataError(
                 f"{self.path} was written with another {what.get(key, key)}: {self.about.get(key)}"
             )
 
     def restore(
-        self, state: State, origin: Mapping[str, Any], optimizer: Optimizer, may_lack: bool
+        self, state: State, origin: Mapping[str, Any], scales: Scales, may_lack: bool
     ) -> None:
         """Load the state, or raise and leave it as it was.
 
@@ -126,7 +153,10 @@ class Checkpoint:
             for name, shape in layout.shapes.items()
             if name not in absent
         }
-        if odd := wanted ^ {(key, array.shape) for key, array in self.tensors.items()}:
+        present = {(key, x.shape) for key, x in self.tensors.items()}
+        if odd := wanted ^ {
+            each for each in present if each[0].partition("/")[0] not in (RESTING, BEST)
+        }:
             raise DataError(
                 f"{self.path} was written with other trained weights or optimizer options:"
                 f" they differ in {quoted(sorted(key for key, _ in odd), 3)}"
@@ -143,10 +173,22 @@ class Checkpoint:
                         if name not in absent
                     },
                 )
-            for slot, scale in optimizer.slot_scales.items():  # other betas keep the same averages
-                old = self.about.get("slot_scales", {}).get(slot, scale)
-                if old != scale:
-                    state.slots[slot].write(state.slots[slot].read() * (old / scale))
+            self._rescale_slots(state, scales, absent)
+            state.started, state.waiting_statistics = dict(self.about.get("started", {})), None
+            state.is_assigned = True
             state.step, state.batches, state.seed = self.step, self.batches, self.seed
             state.pending, state.counts = self.pending, self.counts
             state.specialized, state.pattern = self.specialized, self.pattern
+
+    def _rescale_slots(self, state: State, scales: Scales, absent: Collection[str]) -> None:
+        """With other betas, a run keeps the same averages."""
+        usual, others = (self.about.get(key, {}) for key in ("slot_scales", "other_slot_scales"))
+        for slot, buffer in state.slots.items():
+            rescaled = {
+                name: self.tensors[f"{slot}/{name}"] * (old / new)
+                for name, own in scales.items()
+                if (new := own.get(slot)) and name not in absent
+                if (old := others.get(name, usual).get(slot, new)) != new
+            }
+            if rescaled:
+                state.layout.write(buffer, rescaled)

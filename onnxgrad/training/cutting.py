@@ -92,8 +92,9 @@ class Cutter:
         most_rows = self.most_rows(batch)
         if group.size == 1 and spec.fits_whole(batch) and not most_rows:
             return list(parts_of(spec, batch))
-        self.find_rows(batch)
-        trouble, summed = self._cut(batch, training)
+        trouble, summed = self.cut_of(batch, training)
+        if trouble and training:
+            self._tell(trouble, batch)
         if trouble is None or (trouble.kind is Meeting.UNKNOWN and not spec.fits_whole(batch)):
             spec.check_rows(batch)
             return [
@@ -108,7 +109,8 @@ class Cutter:
             )
         return list(parts_of(spec, batch)) if group.rank == 0 else []
 
-    def _cut(self, batch: Batch, training: bool) -> Cut:
+    def cut_of(self, batch: Batch, training: bool = True) -> Cut:
+        self.find_rows(batch)
         spec, shapes = self.spec, {name: array.shape for name, array in batch.items()}
         own = (
             shapes[name][axis]
@@ -121,15 +123,17 @@ class Cutter:
             cut = Cut(Trouble(Meeting.UNKNOWN, "arrays of different lengths"), [])
         else:
             cut = self._cuts[training] = self._cuts.get(training) or self._proof(shapes, training)
-        if cut.trouble and training and self._group.rank == 0 and not self._told:
-            self._told = True
-            if self._group.size > 1 and spec.fits_whole(batch):
-                notify(
-                    f"{cut.trouble}, so one process takes each whole batch, and the others add no speed"
-                )
-            elif cut.trouble.kind is Meeting.UNKNOWN:
-                notify(f"{cut.trouble}. If they do, use batches of exactly {spec.fixed_rows} rows")
         return cut
+
+    def _tell(self, trouble: Trouble, batch: Batch) -> None:
+        if self._group.rank == 0 and not self._told:
+            self._told = True
+            if self._group.size > 1 and self.spec.fits_whole(batch):
+                notify(
+                    f"{trouble}, so one process takes each whole batch, and the others add no speed"
+                )
+            elif trouble.kind is Meeting.UNKNOWN:
+                notify(f"{trouble}. If they do, use batches of exactly {self.spec.fixed_rows} rows")
 
 
 def _of_target(prediction: RowAxis, class_axis: int | None, rank: int) -> RowAxis:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -14,9 +16,12 @@ from ..data.batches import Batch
 from ..data.datasets import Dataset
 from ..errors import DataError, NonFiniteError
 from ..language.next_token import count_tokens
-from .history import History, Position
+from ..objectives.tracing import LOSS
 from .interrupts import interrupts_deferred, unwinding_on_termination
-from .stepping import Stepper
+from .logs import Log
+from .plans import Callback, Plan
+from .run import Run
+from .stages import Stages
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
@@ -37,87 +42,117 @@ class _TokenSpeed:
 
 @dataclass
 class Fit:
-    stepper: Stepper
-    position: Position
-    history: History
-    dataset: Dataset
-    shuffle: bool
-    validate: Callable[[], dict[str, float]] | None
-    save: Callable[[], None] | None
-    save_every: int | None
-    on_epoch: Callable[[dict[str, float]], object] | None
+    """A callback may replace the run, so that is looked up afresh after each."""
 
-    def run(self, last_epoch: int, progress: bool | None) -> None:
-        console = Console(stderr=True)
-        shown = self.stepper.group.rank == 0 and (
-            console.is_terminal if progress is None else progress
-        )
+    stages: Stages
+    dataset: Dataset
+    held_out: Dataset | None
+    plan: Plan
+    log: Log | None
+
+    def run(self, last_epoch: int) -> None:
+        console, plan = Console(stderr=True), self.plan
+        shown = self._speaks and (console.is_terminal if plan.progress is None else plan.progress)
         columns = (
             TextColumn("{task.description}"),
             BarColumn(),
             MofNCompleteColumn(),
             TimeRemainingColumn(),
         )
-        self._saved_at = time.monotonic()
-        self._saved_batches = self.stepper.state.batches
-        with unwinding_on_termination() if self.save else contextlib.nullcontext():
+        self._saved_at, self._saved_batches = time.monotonic(), self._run.state.batches
+        with unwinding_on_termination() if plan.checkpoint else contextlib.nullcontext():
             try:
-                while self.position.epoch < last_epoch:
+                while self._run.position.epoch < last_epoch and not self._is_out_of_patience:
                     with Progress(
                         *columns, console=console, disable=not shown, transient=True
                     ) as bar:
-                        self._train(bar, f"epoch {self.position.epoch + 1}/{last_epoch}")
+                        self._train(bar, f"epoch {self._run.position.epoch + 1}/{last_epoch}")
                     self._finish_epoch()
-            except (
-                BaseException
-            ) as error:  # steps are whole, so whatever went wrong, the state is sound
-                if self.stepper.state.batches != self._saved_batches or isinstance(
+            except BaseException as error:
+                # Steps are whole, so whatever went wrong, the state is sound.
+                if self._run.state.batches != self._saved_batches or isinstance(
                     error, KeyboardInterrupt | NonFiniteError
                 ):
                     self._checkpoint()
                 raise
 
+    @property
+    def _run(self) -> Run:
+        return self.stages.run
+
+    @property
+    def _speaks(self) -> bool:
+        return self._run.settings.group.rank == 0
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.plan.is_out_of_patience(self._run.position)
+
     def _train(self, bar: Progress, title: str) -> None:
-        position, stepper = self.position, self.stepper
+        position, every = self._run.position, self.plan.checkpoint_every
         task = bar.add_task(title, total=self.dataset.length, completed=position.batch)
-        shuffle = [stepper.state.seed, position.epoch] if self.shuffle else None
-        speed = _TokenSpeed() if stepper.step.objective.rows_are_sequences else None
-        for given in self.dataset.batches(shuffle, skip=position.batch):
+        noise = [self._run.state.seed, position.epoch]
+        is_text = self._run.stepper_for(None).step.objective.rows_are_sequences
+        speed = _TokenSpeed() if is_text else None
+        for given in self.dataset.batches(
+            noise if self.plan.shuffle else None, position.batch, noise
+        ):
+            stepper = self._run.stepper_for(given)
             batch = stepper.spec.conformed(given)
-            rows = stepper.spec.rows(batch)
             with interrupts_deferred():
-                position.loss_sum += stepper.take(batch) * rows
-                for name, value in stepper.metrics.items():
-                    position.metric_sums[name] = position.metric_sums.get(name, 0) + value * rows
-                position.rows += rows
-                position.batch += 1
-            figures = f"loss {position.loss_sum / position.rows:.4f}"
-            figures += speed.after(batch) if speed else ""
-            bar.update(task, advance=1, description=f"{title}  {figures}")
+                figures = {LOSS: stepper.take(batch), **stepper.metrics}
+                position.add_batch(figures, stepper.spec.rows(batch), stepper.spec.mass(batch))
+                place = {"step": stepper.state.batches, "epoch": position.epoch + 1}
+                entry = self._logged(place | figures | place)
+            text = f"loss {position.means[LOSS]:.4f}" + (speed.after(batch) if speed else "")
+            bar.update(task, advance=1, description=f"{title}  {text}")
+            is_changed = self._call(self.plan.on_step, entry)
             overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            if stepper.state.batches % self.save_every == 0 if self.save_every else overdue:
+            if is_changed or (stepper.state.batches % every == 0 if every else overdue):
                 self._checkpoint()
 
     def _finish_epoch(self) -> None:
-        position = self.position
+        run, position = self._run, self._run.position
         if not position.rows:
             raise DataError("the data gave no batches")
-        self.stepper.flush()
-        self.stepper.watch.check()
-        entry = {"epoch": position.epoch + 1, "loss": position.loss_sum / position.rows}
-        entry |= {name: total / position.rows for name, total in position.metric_sums.items()}
-        if self.validate:
-            entry |= {f"val_{name}": value for name, value in self.validate().items()}
+        run.stepper_for(None).flush()
+        run.check_weights()
+        entry = {"epoch": position.epoch + 1, **position.means}
+        if self.held_out:
+            entry |= {f"val_{name}": value for name, value in run.evaluate(self.held_out).items()}
         with interrupts_deferred():
-            self.history.append(entry)
+            run.history.append(self._logged(entry))
             position.epoch += 1
             position.start_epoch()
+            self._judge(entry.get(f"val_{LOSS}", math.nan))
         self._checkpoint()
-        if self.on_epoch and self.stepper.group.rank == 0:
-            self.on_epoch(entry)
+        if self._call(self.plan.on_epoch, entry):
+            self._checkpoint()
+
+    def _judge(self, loss: float) -> None:
+        run, position = self._run, self._run.position
+        if loss < (math.inf if position.best_loss is None else position.best_loss):
+            position.best_epoch, position.best_loss = position.epoch, loss
+            if self.plan.keep_best:
+                run.best = {name: np.array(x) for name, x in run.state.values().items()}
+        if self._is_out_of_patience:
+            position.stopped.append(self.plan.mark(self.stages))
+
+    def _logged(self, entry: dict[str, float]) -> dict[str, float]:
+        if self.log:
+            self._run.position.log_size = self.log.add(entry)
+        return entry
+
+    def _call(self, callback: Callback | None, entry: dict[str, float]) -> bool:
+        """Returns whether it chose other weights, which a resumed run would not do again."""
+        run = self._run
+        if callback and self._speaks:
+            callback(entry)
+        return self._run is not run
 
     def _checkpoint(self) -> None:
-        if self.save:
-            self._saved_batches = self.stepper.state.batches
-            self.save()
+        if self.plan.checkpoint:
+            self._saved_batches = self._run.state.batches
+            if self._speaks:
+                self._run.save_checkpoint(Path(self.plan.checkpoint))
             self._saved_at = time.monotonic()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UsageError
 from ..files.loading import PathLike
 from ..files.saving import check_writable, written_aside
+from ..objectives.tracing import LOSS
 
 
 @dataclass
@@ -21,10 +23,37 @@ class Position:
     order: list[Any] | None = None  # what the order of that epoch's batches depends on
     metric_sums: dict[str, float] = field(default_factory=dict)
     run: dict[str, Any] | None = None  # the loss and the data of the latest `fit`
+    mass: float | None = None  # what its losses weigh together. None: as much as its rows
+    stage: int = 0  # how often the trained weights had been chosen anew
+    watched: list[Any] | None = None  # what the validation losses below were measured on
+    best_epoch: int = 0
+    best_loss: float | None = None
+    stopped: list[list[int]] = field(default_factory=list)  # the calls that ran out of patience
+    log_size: int = 0  # the bytes in the log by then
     source: object = None  # its ready batches, which a checkpoint cannot hold
 
     def start_epoch(self) -> None:
         self.batch, self.rows, self.loss_sum, self.metric_sums = 0, 0, 0.0, {}
+        self.mass = None
+
+    def add_batch(self, figures: Mapping[str, float], rows: int, mass: float) -> None:
+        self.mass = (self.rows if self.mass is None else self.mass) + mass
+        self.rows, self.batch = self.rows + rows, self.batch + 1
+        for name, value in figures.items():
+            if name == LOSS:
+                self.loss_sum += value * mass
+            else:
+                self.metric_sums[name] = self.metric_sums.get(name, 0) + value * rows
+
+    @property
+    def means(self) -> dict[str, float]:
+        """Of the loss and the metrics, in this epoch so far."""
+        mass = self.rows if self.mass is None else self.mass
+        metrics = {name: total / self.rows for name, total in self.metric_sums.items()}
+        return {LOSS: self.loss_sum / mass if mass else 0.0, **metrics}
+
+    def forget_best(self) -> None:
+        self.best_epoch, self.best_loss = self.epoch, None
 
 
 class History(list[dict[str, float]]):

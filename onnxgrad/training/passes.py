@@ -13,7 +13,7 @@ from ..runtime.buffers import Buffer, DeviceBuffer, HostBuffer, HostView
 from ..runtime.device_sweeps import DeviceSweep
 from ..runtime.library import Library
 from ..runtime.providers import Provider
-from ..runtime.sweeps import SUM, HostSweep, Sweep
+from ..runtime.sweeps import SUM, HostSweep, Spans, Sweep
 
 
 def elementwise_graph(
@@ -35,11 +35,13 @@ def sweep_over(
     provider: Provider,
     threads: int | None,
     library: Library | None = None,
+    spans: Spans | None = None,
 ) -> Sweep:
+    spans = [(0, next(iter(vectors.values())).size)] if spans is None else spans
     if on_device := {n: x for n, x in vectors.items() if isinstance(x, DeviceBuffer)}:
-        return DeviceSweep(graph, on_device, scalars, provider)
+        return DeviceSweep(graph, on_device, scalars, provider, spans)
     on_host = {n: x for n, x in vectors.items() if isinstance(x, HostBuffer)}
-    return HostSweep(graph, on_host, scalars, threads, library)
+    return HostSweep(graph, on_host, scalars, threads, library, spans)
 
 
 def sum_of_squares(buffer: Buffer, provider: Provider, threads: int | None) -> Sweep:

@@ -44,7 +44,8 @@ class SingleRunProgram:
     def __init__(
         self, step: Step, state: State, shapes: Shapes | None, threads: int | None
     ) -> None:
-        self._state, self._optimizer = state, step.update.optimizer
+        (cohort,) = step.cohorts
+        self._state, self._rule, self._optimizer = state, cohort.update, cohort.update.optimizer
         self._form: list[tuple[str, tuple[int, ...], DType]] = []
         self._keys: Collection[str] = ()
         bound = self._bound = BoundGraph(step, state, shapes)
@@ -104,13 +105,13 @@ class SingleRunProgram:
 
     def _update(self, op: Builder, spoilt: Tensor, given: Scalars) -> list[Tensor]:
         state, size = self._state, self._state.layout.size
-        buffers = state.vectors()
+        buffers = state.vectors(self._optimizer.slots)
         shape = (_ROWS, size // _ROWS) if size >= _LEAST_LARGE else (1, size)
         places = {name: buffer.view(0, shape) for name, buffer in buffers.items()}
         old = {name: self._fed_from(op, place) for name, place in places.items()}
         gated = op.reshape(old[GRADIENT], op.Where(spoilt, _NO_SHAPE, op.constant(shape)))
         old[GRADIENT] = op.assume(gated, old[WEIGHT])
-        new = self._bound.graph.updated(old, given)
+        new = self._bound.graph.updated(self._rule, old, given)
         if not library_for(state.layout.provider):
             fuse_scaled_sums(op, new.values(), set(old.values()))
         self._bound.write(new, places)

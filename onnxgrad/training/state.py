@@ -55,6 +55,16 @@ class Layout:
             shape = self.shapes[names[0]] if lone else (size,)
             yield names, buffer.view(self._offsets[names[0]], shape)
 
+    def spans(self, names: Collection[str]) -> list[tuple[int, int]]:
+        """Where these tensors lie, with neighbours joined."""
+        spans = []
+        for wanted, run in itertools.groupby(self.shapes, set(names).__contains__):
+            if wanted:
+                own = list(run)
+                start = self._offsets[own[0]]
+                spans.append((start, start + sum(_aligned_size(self.shapes[n]) for n in own)))
+        return spans
+
     def padded(self, op: Builder, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """The tensors as vectors, each followed by the zeros of its gap."""
         parts = []
@@ -109,7 +119,11 @@ class State:
         self.infinite_at_first = {name for name, x in weights.items() if np.isinf(x).any()}
         self.seed = seed
         self.step = 0  # updates made
+        self.started: dict[str, int] = {}  # the `step` at which a weight began to train, if not 0
+        self.is_assigned = False  # whether values were put in from outside
         self.batches = 0  # batches seen, which is what noise depends on
+        # The running statistics that the latest `gradients` would leave, and `batches` at that time.
+        self.waiting_statistics: tuple[int, Array] | None = None
         self.pending = 0  # batches accumulated since the last update
         # What each sum in `accumulated` will be divided by. None: there is one sum, of `pending`
         # batches that weigh the same, as an older checkpoint has it.
@@ -140,14 +154,28 @@ class State:
             new.layout.write(place, old.read(source))
         return new
 
+    def go_on_from(self, old: State) -> None:
+        """Take over the counters, and the optimizer's state of the weights that both have."""
+        for name in "step batches pending counts specialized pattern".split():
+            setattr(self, name, copy.copy(getattr(old, name)))
+        starts = {
+            name: old.started.get(name, 0) if name in old.layout.shapes else old.step
+            for name in self.layout.shapes
+        }
+        self.started = {name: start for name, start in starts.items() if start}
+        sums = zip(old.accumulated, self.sums(len(old.accumulated)), strict=True)
+        slots = ((old.slots[name], x) for name, x in self.slots.items() if name in old.slots)
+        for source, place in (*slots, *sums):
+            self.layout.write(place, old.layout.read(source))
+
     def sums(self, count: int) -> list[Buffer]:
         """Buffers to accumulate gradients in."""
         self.accumulated += [self.layout.buffer() for _ in range(count - len(self.accumulated))]
         return self.accumulated[:count]
 
-    def vectors(self) -> dict[str, Buffer]:
-        """What an update reads."""
-        return {WEIGHT: self.weights, GRADIENT: self.gradients, **self.slots}
+    def vectors(self, slots: Iterable[str]) -> dict[str, Buffer]:
+        """What an update with these slots reads."""
+        return {WEIGHT: self.weights, GRADIENT: self.gradients} | {s: self.slots[s] for s in slots}
 
     def inputs(self) -> dict[str, View]:
         return self.layout.views(self.weights) | self.statistics_layout.views(self.statistics)
@@ -160,6 +188,7 @@ class State:
         return self.layout.read(self.weights) | self.statistics_layout.read(self.statistics)
 
     def set_values(self, some: Mapping[str, Array]) -> None:
+        self.is_assigned, self.waiting_statistics = True, None
         for layout, buffer in (
             (self.layout, self.weights),
             (self.statistics_layout, self.statistics),

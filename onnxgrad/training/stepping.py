@@ -55,7 +55,7 @@ class Stepper:
         self.update_seconds: float | None = None
         self._metrics: dict[str, float] = {}
         self._updater, self._tally = (
-            Updater(state, step.update, threads),
+            Updater(state, step.cohorts, threads),
             Tally(step.objective.figures),
         )
         self.watch = WeightWatch(state, threads)
@@ -66,7 +66,9 @@ class Stepper:
         self._most_specialized = MOST_SPECIALIZED if gains_from_exact_shapes(step, self.spec) else 0
         self._trusts_shapes, self._failed_half_way = True, False
         self._takes_single_runs = (
-            small and step.objective.checks_labels and accumulate == group.size == 1
+            small
+            and step.objective.checks_labels
+            and accumulate == group.size == len(step.cohorts) == 1
         )
 
     def take(self, given: Any) -> float:
@@ -134,6 +136,13 @@ class Stepper:
                 self.flush()
         self.update_seconds = time.perf_counter() - started
         return figures
+
+    def leave_gradients(self, given: Any) -> float:
+        """Fill the state's gradients and next statistics, and update nothing. Returns the loss."""
+        batch = self.spec.conformed(given)
+        self.spec.check_labels(batch)
+        parts = self.cutter.parts(batch, training=True)
+        return self._tally.means(self._gradients(parts, self._shares(parts, batch), batch))[LOSS]
 
     @cached_property
     def _groups(self) -> list[Array]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +11,10 @@ import numpy as np
 from ..adapters.head import Head
 from ..adapters.lora import LoRA
 from ..autodiff.backward import check_ties
-from ..data.datasets import USUAL_BATCH_SIZE, with_example
+from ..data.datasets import USUAL_BATCH_SIZE
 from ..diagnostics.profiles import Timing
-from ..errors import DataError, NonFiniteError, UsageError, notify
+from ..errors import NonFiniteError, UsageError, notify
 from ..export.adapters import save_adapter
-from ..export.folders import write_folder
 from ..files.inference_mode import for_inference
 from ..files.loading import PathLike
 from ..files.saving import check_writable
@@ -33,17 +30,20 @@ from ..parameters.tying import with_tied_copies
 from ..runtime.cuda import CUDA
 from ..runtime.providers import choose_provider
 from ..runtime.sweeps import available_cores
-from ..step.models import Models
+from ..step.models import Models, Request
 from ..step.sources import ALONE, ModelsLike, prefix_of, save_all
-from .assigning import checked_weights
+from .assigning import checked_gradients, checked_weights
 from .checkpoints import Checkpoint
 from .exclusive import Exclusive, exclusive
-from .fitting import Fit
+from .exporting import export_run
 from .group import group_for
 from .history import History
+from .plans import Callback, Plan
 from .profiling import profile_step
-from .resuming import Course
+from .reading import Reader
 from .run import Run, Settings
+from .stages import Stages
+from .starting import fit
 
 
 class Trainer(Exclusive):
@@ -98,7 +98,8 @@ class Trainer(Exclusive):
             threads and int(threads),
             group,
         )
-        options = (
+        request = Request(
+            model,
             head,
             lora,
             train,
@@ -109,12 +110,16 @@ class Trainer(Exclusive):
             stop_gradient,
             next_token_among(loss) is not None,
         )
-        run = Run(Models.of(model, *options), settings, int(random_seed))
+        run = Run(Models.of(request), settings, int(random_seed))
         if any(
             other != (run.origin, random_seed) for other in group.gather((run.origin, random_seed))
         ):
             raise UsageError("all ranks must have the same model, options and random_seed")
-        self._run = run.start_with_losses()
+        self._stages, self._reader = Stages(run.start()), Reader()
+
+    @property
+    def _run(self) -> Run:
+        return self._stages.run
 
     @property
     @exclusive
@@ -136,6 +141,15 @@ class Trainer(Exclusive):
         state = self._run.state
         state.set_values(checked_weights(values, self._run.models, state.values()))
 
+    @exclusive
+    def set_trainable(self, train: Patterns | None = None, freeze: Patterns | None = None) -> None:
+        """Choose anew what trains, as the constructor's options of these names do.
+
+        All values stay, and so does the optimizer's state of the weights that go on. The model's
+        file is read again.
+        """
+        self._stages.choose(train, freeze)
+
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """What trains, without copying it. A tied pair is listed once."""
@@ -146,10 +160,37 @@ class Trainer(Exclusive):
         """All epochs so far, those before a checkpoint included."""
         return History(dict(entry) for entry in self._run.history)
 
+    @property
+    def best_epoch(self) -> int | None:
+        """That with the lowest validation loss in the latest `fit`, if it had validation data."""
+        position = self._run.position
+        return None if position.best_loss is None else position.best_epoch
+
     @exclusive
     def step(self, batch: Any) -> float:
         """Train on one batch, a dict of arrays. Returns the loss before."""
         return self._run.stepper_for(batch).take(batch)
+
+    @exclusive
+    def gradients(self, batch: Any, *, per_sample: bool = False) -> tuple[Any, dict[str, Array]]:
+        """The loss of a batch and its gradient in each weight. Nothing changes.
+
+        With `per_sample`, both have a first axis of rows, and are what each row would give alone.
+        """
+        if per_sample:
+            return self._run.per_sample(batch).run(batch)
+        stepper = self._run.stepper_for(batch)
+        return self._run.by_hand.gradients(stepper, batch)
+
+    @exclusive
+    def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
+        """Clip these gradients and update with them, as `step` does with its own."""
+        run = self._run
+        if run.settings.accumulate > 1 or run.state.pending:
+            raise UsageError(
+                "apply_gradients updates at once: use accumulate=1, and add up gradients yourself"
+            )
+        run.by_hand.apply(checked_gradients(gradients, run.models, run.state.layout))
 
     @exclusive
     def fit(
@@ -163,56 +204,43 @@ class Trainer(Exclusive):
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         progress: bool | None = None,
-        on_epoch: Callable[[dict[str, float]], object] | None = None,
+        on_epoch: Callback | None = None,
+        on_step: Callback | None = None,
+        validation_split: float | None = None,
+        patience: int | None = None,
+        keep_best: bool = False,
+        log: PathLike | None = None,
     ) -> History:
         """Train for `epochs` more epochs, and return their history.
 
         With `checkpoint`, the run resumes from that file if it exists, and `epochs` counts from
         the very start. It is written after each epoch, on Ctrl-C, and every minute or every
         `checkpoint_every` batches.
+
+        It stops once the validation loss has not fallen for `patience` epochs, and with
+        `keep_best` it ends on the weights for which that was lowest.
         """
-        if epochs < 0 or (checkpoint_every is not None and checkpoint_every < 1):
-            raise UsageError("epochs cannot be negative, and checkpoint_every must be at least 1")
-        dataset = self._run.dataset(data, batch_size)
-        held_out = None if validation is None else self._run.dataset(validation, batch_size)
-        if epochs > 1 and not (dataset.repeatable and (held_out is None or held_out.repeatable)):
-            raise DataError("an iterator is used up after one epoch: pass a list or a data loader")
-        if checkpoint is None and checkpoint_every is not None:
-            notify("checkpoint_every has no effect without a checkpoint to write")
-        ready = all(each is None or each.rows is None for each in (dataset, held_out))
-        if (
-            ready
-            and batch_size != USUAL_BATCH_SIZE
-            and not isinstance(data, Mapping | str | os.PathLike)
-        ):
-            notify("batch_size has no effect on batches that are made already")
-        course = Course.of(self._run.goal, dataset, batch_size, shuffle)
-        first = self._run.position.epoch if checkpoint is None else 0
-        if checkpoint is not None:
-            exists = check_writable(checkpoint, self._run.models.files).exists()
-            if any(self._group.gather(exists)):
-                saved = Checkpoint.read(Path(checkpoint))
-                course.check_resumable(saved, epochs)
-                self._run = self._run.resumed(saved)
-        run = self._run
-        course.take_up(run.position, dataset)
-        Fit(
-            run.stepper_for(None),
-            run.position,
-            run.history,
-            dataset,
-            shuffle=shuffle,
-            validate=None if held_out is None else partial(run.evaluate, held_out),
-            save=None if checkpoint is None else partial(self.save_checkpoint, checkpoint),
-            save_every=checkpoint_every,
-            on_epoch=on_epoch,
-        ).run(first + epochs, progress)
-        return History(self.history[first:])
+        plan = Plan(
+            epochs,
+            batch_size,
+            shuffle,
+            checkpoint,
+            checkpoint_every,
+            progress,
+            on_epoch,
+            on_step,
+            patience,
+            keep_best,
+            log,
+        )
+        plan.check(validates=validation is not None or validation_split is not None)
+        sets = self._reader.for_fit(self._run, data, validation, validation_split, batch_size)
+        return fit(self._stages, *sets, plan)
 
     @exclusive
     def evaluate(self, data: Any, batch_size: int = USUAL_BATCH_SIZE) -> dict[str, float]:
         """The mean `loss` with Dropout off, and the metrics or a classifier's `accuracy`."""
-        return self._run.evaluate(self._run.dataset(data, batch_size))
+        return self._run.evaluate(self._reader.dataset(self._run, data, batch_size))
 
     @exclusive
     def predict(
@@ -227,7 +255,9 @@ class Trainer(Exclusive):
         if model is None and ALONE not in keys:
             each = {key: self.predict(inputs, batch_size, model=key) for key in keys}
             return {prefix_of(key) + name: y for key in keys for name, y in each[key].items()}
-        return self._run.predictor(model or ALONE).run(inputs, batch_size)
+        return self._run.predictor(model or ALONE).run(
+            *self._reader.for_batches(inputs, batch_size)
+        )
 
     @exclusive
     def generate(
@@ -250,6 +280,7 @@ class Trainer(Exclusive):
     @exclusive
     def profile(self, data: Any, batch_size: int | None = None) -> list[Timing]:
         """The time of one step by operator, on a batch or the first batch of a data set."""
+        data, batch_size = self._reader.for_batches(data, batch_size)
         given = data if batch_size is None else next(self._run.dataset(data, batch_size).batches())
         stepper = self._run.stepper_for(given)
         return profile_step(stepper, stepper.spec.conformed(given))
@@ -265,6 +296,7 @@ class Trainer(Exclusive):
         self._run.check_weights()
         if self._group.rank == 0:
             models = self._run.models.with_trained(self._run.state.values())
+            models = {key: each.described(self._run.metadata) for key, each in models.items()}
             save_all(
                 {k: m.changed(for_inference) if inference else m for k, m in models.items()}, path
             )
@@ -291,28 +323,16 @@ class Trainer(Exclusive):
 
     @exclusive
     def load_checkpoint(self, path: PathLike) -> None:
-        self._run = self._run.resumed(Checkpoint.read(Path(path)))
+        self._stages.load(Checkpoint.read(Path(path)))
 
     @exclusive
     def export(self, folder: PathLike, example: Any = None) -> None:
         """Write a training step and the current state, for any onnxruntime to carry on.
 
-        An objective that has seen no batch yet needs one as `example`.
+        An objective that has seen no batch yet needs one as `example`. The step takes
+        `sample_weight` if `example` holds it.
         """
-        run = self._run
-        if run.settings.accumulate > 1:
-            raise UsageError("an exported step updates on every batch: export with accumulate=1")
-        if example is None and run.stepper is None:
-            raise UsageError("the objective has seen no batch yet: pass one as `example`")
-        batch = None if example is None else with_example(example)[0]
-        stepper = run.stepper_for(batch)
-        if batch is not None:
-            stepper.spec.check_ranks(stepper.spec.as_arrays(batch))
-        run.check_weights()
-        if self._group.rank == 0:
-            state = run.state
-            slots = {slot: state.layout.read(buffer) for slot, buffer in state.slots.items()}
-            write_folder(Path(folder), stepper.step, state.values(), slots, state.step, run.origin)
+        export_run(self._run, Path(folder), example)
 
 
 def _check_options(

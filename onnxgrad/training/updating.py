@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 from ..convert.exporting import Interface, export
@@ -10,7 +11,8 @@ from ..graph.builder import Builder
 from ..graph.types import FLOAT32, FLOAT64, Symbol, Type
 from ..kernels.scaled_sums import fuse_scaled_sums
 from ..native.passes import use_chains
-from ..optim.update import Scalars, Update
+from ..optim.groups import Cohort
+from ..optim.update import Scalars
 from ..runtime.library import library_for
 from ..runtime.providers import CPU
 from ..runtime.sweeps import Sweep
@@ -22,8 +24,8 @@ from .state import State
 class Updater:
     """Applies the step's update to the gradient buffer."""
 
-    def __init__(self, state: State, update: Update, threads: int | None) -> None:
-        self._state, self._update, self._threads = state, update, threads
+    def __init__(self, state: State, cohorts: Sequence[Cohort], threads: int | None) -> None:
+        self._state, self._cohorts, self._threads = state, cohorts, threads
 
     def gradient_norm(self) -> float:
         """Not finite if any gradient is not."""
@@ -34,18 +36,25 @@ class Updater:
         return sum_of_squares(self._state.gradients, self._state.layout.provider, self._threads)
 
     def update(self, norm: float) -> None:
-        (coefficients, sweep), step = self._sweep, self._state.step
-        coefficients.set(step, self._update.optimizer.rate_after(step), norm)
-        sweep.run()
+        step = self._state.step
+        # A rate may be the user's function and may fail, so all are known before a weight changes.
+        for cohort, (coefficients, _) in zip(self._cohorts, self._sweeps, strict=True):
+            coefficients.set(step, cohort.update.optimizer.rate_after(step), norm)
+        for _, sweep in self._sweeps:
+            sweep.run()
         self._state.step += 1
 
     @cached_property
-    def _sweep(self) -> tuple[Coefficients, Sweep]:
+    def _sweeps(self) -> list[tuple[Coefficients, Sweep]]:
+        return [self._sweep(cohort) for cohort in self._cohorts]
+
+    def _sweep(self, cohort: Cohort) -> tuple[Coefficients, Sweep]:
         op, state = Builder(), self._state
         given = Scalars(*(op.placeholder(Type(FLOAT64, ())) for _ in Scalars._fields))
-        vectors, piece = state.vectors(), Type(state.layout.dtype, (Symbol.fresh(),))
+        vectors = state.vectors(cohort.update.optimizer.slots)
+        piece = Type(state.layout.dtype, (Symbol.fresh(),))
         old = {name: op.placeholder(piece) for name in vectors}
-        new = self._update(op, old, given)
+        new = cohort.update(op, old, given)
         library = library_for(state.layout.provider) if state.layout.dtype == FLOAT32 else None
         if state.layout.provider.name == CPU and not library:
             fuse_scaled_sums(op, new.values(), set(old.values()))
@@ -58,6 +67,5 @@ class Updater:
             use_chains(op, library, new.values(), inputs.values(), self._threads)
         graph = export(op, Interface(inputs, results))
         in_place = vectors | {f"new_{name}": vectors[name] for name in new}
-        return coefficients, sweep_over(
-            graph, in_place, coefficients.views, state.layout.provider, self._threads, library
-        )
+        where = state.layout.provider, self._threads, library, state.layout.spans(cohort.weights)
+        return coefficients, sweep_over(graph, in_place, coefficients.views, *where)

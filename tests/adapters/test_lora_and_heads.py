@@ -62,7 +62,7 @@ def test_a_saved_adapter_computes_what_was_trained(tmp_path, nodes):
     assert_allclose(
         run(saved, x=batch["x"])["y"], trainer.predict(batch)["y"], atol=0.07 if quantized else 1e-5
     )
-    if quantized:
+    if quantized and not nodes.startswith("f = DequantizeLinear"):
         with pytest.raises(onnxgrad.UsageError, match=r"it is int8.*Use LoRA"):
             Trainer(model, "mse", train="w")
 

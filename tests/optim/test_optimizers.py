@@ -136,7 +136,8 @@ def test_against_pytorch(optimizer, clip_norm, accumulate):
     w = {
         name: torch.tensor(array, requires_grad=True) for name, array in initializers(mlp()).items()
     }
-    theirs = getattr(torch.optim, type(optimizer).__name__)(w.values(), **asdict(optimizer))
+    options = {name: value for name, value in asdict(optimizer).items() if name != "groups"}
+    theirs = getattr(torch.optim, type(optimizer).__name__)(w.values(), **options)
     for seed in range(STEPS * accumulate):
         x, target = map(torch.tensor, regression(seed=seed).values())
         y = torch.tanh(x @ w["w1"] + w["b1"]) @ w["w2"] + w["b2"]

@@ -1,0 +1,138 @@
+"""The loss and the gradients that each row of a batch would give alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..data.batches import Batch
+from ..errors import DataError, UnsupportedError, UsageError, notify
+from ..graph.collecting import collector_paused
+from ..graph.types import INT64, Array
+from ..graph.values import Tensor
+from ..objectives.tracing import LOSS
+from ..objectives.weighting import SAMPLE_WEIGHT
+from ..step.graph import StepGraph
+from ..step.per_row import PerRowGraph
+from ..step.row_proofs import Layout
+from ..step.row_tracking import Meeting
+from .cutting import Cutter
+from .sessions import step_session
+from .stepping import Stepper
+
+MOST_BYTES = 16 << 30
+_MOST_SESSIONS = 4
+
+# From the arrays of some rows and the number of the first: the losses, and then each gradient.
+Program: TypeAlias = Callable[[Batch, int], list[Array]]
+
+
+class PerSample:
+    def __init__(self, stepper: Stepper) -> None:
+        objective = stepper.step.objective
+        only_loss = replace(objective, figures={LOSS: objective.figures[LOSS]})
+        self._step = replace(stepper.step, objective=only_loss)  # rows may meet in a metric
+        self._state, self._spec, self._threads = stepper.state, stepper.spec, stepper.threads
+        self._cutter = Cutter(self._step, self._spec, stepper.group)
+        self._programs: dict[object, tuple[int, Program]] = {}  # by the shapes of one row
+        self._one_at_a_time = False
+
+    def run(self, given: Any) -> tuple[Array, dict[str, Array]]:
+        spec, layout = self._spec, self._state.layout
+        if SAMPLE_WEIGHT in spec.defaults and isinstance(given, Mapping) and SAMPLE_WEIGHT in given:
+            raise UsageError(
+                f"'{SAMPLE_WEIGHT}' cancels in the mean of one row: leave it out, and weigh the"
+                " per-sample gradients yourself"
+            )
+        batch = spec.conformed(given)
+        spec.check_labels(batch)
+        self._check_rows(batch)
+        rows = spec.rows(batch)
+        if rows * layout.size * layout.dtype.itemsize > MOST_BYTES:
+            raise DataError(
+                f"the gradients of {rows} rows are past the limit of {MOST_BYTES >> 30} GiB:"
+                " use smaller batches, or train fewer weights"
+            )
+        losses, *gradients = self._in_runs(batch, rows)
+        return losses, dict(zip(self._step.weights, gradients, strict=True))
+
+    def _check_rows(self, batch: Batch) -> None:
+        trouble = self._cutter.cut_of(batch).trouble
+        if trouble and trouble.kind is not Meeting.UNKNOWN:
+            raise UsageError(f"a row has no gradient of its own, since {trouble}")
+        self._spec.check_rows(batch)
+        if trouble:
+            self._slow_down(str(trouble))
+
+    def _slow_down(self, reason: str) -> None:
+        if not self._one_at_a_time:
+            notify(f"per-sample gradients are computed one row at a time: {reason}")
+        self._one_at_a_time = True
+
+    def _in_runs(self, batch: Batch, rows: int) -> list[Array]:
+        """A session serves any number of rows: the last run is filled up with copies of a row."""
+        size, program = self._program_for(batch, rows)
+        if size == rows and not self._one_at_a_time:
+            return program(batch, 0)
+        results: list[Array] = []
+        gain = 1 if self._one_at_a_time else size
+        for first in range(0, rows, gain):
+            own = min(gain, rows - first)
+            found = program(
+                self._spec.take(batch, first + np.minimum(np.arange(size), own - 1)), first
+            )
+            results = results or [np.empty((rows, *x.shape[1:]), x.dtype) for x in found]
+            for whole, x in zip(results, found, strict=True):
+                whole[first : first + own] = x[:own]
+        return results
+
+    def _program_for(self, batch: Batch, rows: int) -> tuple[int, Program]:
+        spec = self._spec
+        key = tuple(x.shape for x in spec.take(batch, np.zeros(1, int)).values())
+        size, program = self._programs.pop(key, (0, None))
+        is_free = not (self._one_at_a_time or spec.fixed_rows)
+        if program is None or (is_free and not size / 4 <= rows <= size * 4):
+            with collector_paused():
+                size, program = self._built(batch, rows)
+        self._programs[key] = size, program
+        if len(self._programs) > _MOST_SESSIONS:
+            del self._programs[next(iter(self._programs))]
+        return size, program
+
+    def _built(self, batch: Batch, rows: int) -> tuple[int, Program]:
+        spec = self._spec
+        size = spec.fixed_rows or (1 if self._one_at_a_time else rows)
+        shapes = {name: x.shape for name, x in spec.take(batch, np.zeros(size, int)).items()}
+        if size == 1 or self._one_at_a_time:
+            graph = StepGraph(self._step, shapes)
+            # A plain sum over copies of one row is that many times the row's.
+            shares = np.ones(len(graph.figures[LOSS]))
+            shares[np.flatnonzero(self._cutter.cut_of(batch).summed)] = 1 / size
+            loss, gradients = graph.gradients(graph.op.constant(shares))
+            results = [graph.op.Unsqueeze(y, [0]) for y in (loss, *gradients.values())]
+            return size, self._program(graph, results)
+        try:
+            found = PerRowGraph(self._step, Layout(shapes, spec.with_rows, spec.fixed_rows), size)
+        except UnsupportedError as error:
+            self._slow_down(str(error))
+            self._programs.clear()
+            return self._built(batch, rows)
+        return size, self._program(found.graph, [found.losses, *found.gradients.values()])
+
+    def _program(self, graph: StepGraph, results: list[Tensor]) -> Program:
+        state, interface = self._state, graph.interface
+        counters = [graph.names.claim("counter") for _ in graph.op.counters if graph.is_random]
+        interface.inputs |= dict(zip(counters, graph.op.counters, strict=False))
+        interface.outputs = {graph.names.claim("result"): y for y in results}
+        session = step_session(graph.op, interface, state, self._threads, training=True)
+        binding, names = session.bind(state.inputs(), {}), list(interface.outputs)
+
+        def run(arrays: Batch, first_row: int) -> list[Array]:
+            counts = zip(counters, (state.batches, first_row), strict=False)
+            feeds = arrays | {name: np.array(count, INT64) for name, count in counts}
+            return list(binding.run_on(feeds, names).values())
+
+        return run

@@ -1,0 +1,143 @@
+"""Changing which weights train. Each choice makes a new run, which takes over from the last."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError, notify
+from ..files.tensor_files import as_json
+from ..graph.names import Patterns, as_list
+from ..graph.types import Array
+from ..parameters.tying import with_tied_copies
+from ..step.models import FIRST_RULES
+from .checkpoints import RESTING, Checkpoint
+from .run import Run
+
+
+class Stages:
+    """Holds the current run. A call that fails leaves that as it was."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.is_fitting = False
+        # What this program has chosen outside `fit`. A checkpoint that has them all is ahead of it.
+        self.asked: list[int] = []
+        self._latest: dict[str, Any] = {}
+
+    def choose(self, train: Patterns | None, freeze: Patterns | None) -> None:
+        if self.is_fitting and self.run.settings.group.size > 1:
+            raise UsageError("callbacks run on one rank only: call set_trainable between two fits")
+        given = {"train": train, "freeze": freeze}
+        request: dict[str, Any] = {k: None if x is None else as_list(x) for k, x in given.items()}
+        request |= {"exactly": None, "quantized": True}
+        self._choose(request)
+        if self.is_fitting:
+            self.run.position.stage = len(self.run.choices)
+        else:
+            self.asked.append(self.run.choices[-1])
+            self._latest = request
+
+    def _choose(self, request: Mapping[str, Any]) -> None:
+        old = self.run
+        new = self._successor(self._changed_values(), request)
+        if len(set(old.settings.group.gather(_mark_of(request)))) > 1:
+            raise UsageError("all ranks must call set_trainable with the same weights")
+        if old.best:  # a weight that starts now was as it is now in the best epoch
+            new.best = {name: np.array(x) for name, x in new.state.values().items()} | old.best
+        new.choices = [*old.choices, _mark_of(request)]
+        self.run = new
+
+    def _changed_values(self) -> dict[str, Array]:
+        """All that may differ from the files."""
+        run, state = self.run, self.run.state
+        run.check_weights()
+        is_changed = state.batches or state.is_assigned
+        return run.resting | (
+            with_tied_copies(state.values(), run.models.tied) if is_changed else {}
+        )
+
+    def _successor(self, values: Mapping[str, Array], request: Mapping[str, Any]) -> Run:
+        old = self.run
+        new = Run(old.models.again(values, **request), old.settings, old.state.seed, quiet=True)
+        new.state.set_values(values)  # the files' own types may be narrower
+        new.state.go_on_from(old.state)
+        new.state.is_assigned = bool(values)
+        new.start(like=old)
+        new.position, new.history, new.metadata = old.position, old.history, old.metadata
+        new.choices, new.resting = old.choices, _left_out(new, values)
+        return new
+
+    def go_back_to_best(self) -> None:
+        """The optimizer's state stays that of the last epoch."""
+        run, best = self.run, self.run.best
+        if best.keys() <= run.state.values().keys():
+            run.state.set_values(best)
+        else:
+            values = self._changed_values() | with_tied_copies(best, run.models.all_tied)
+            self.run = self._successor(values, {})
+        self.run.best = {}
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if self.is_fitting:
+            raise UsageError("a callback cannot load a checkpoint while `fit` runs")
+        self._load(checkpoint)
+        self.asked, self._latest = checkpoint.choices, {}
+
+    def is_ahead_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether this program has made a choice that the checkpoint's run had not come to."""
+        remaining = iter(checkpoint.choices)
+        return bool(self._latest) and not all(mark in remaining for mark in self.asked)
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Like `load`, but a newer choice of weights stays in force."""
+        self._load(checkpoint)
+        if self.is_ahead_of(checkpoint):
+            if self.run.best:  # as the `fit` before that choice had left it
+                self.go_back_to_best()
+            self._choose(self._latest)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        old, resting = self.run, checkpoint.section(RESTING)
+        checkpoint.check_model(old.origin)
+        if old.state.seed not in (0, checkpoint.seed):
+            notify(f"{checkpoint.path} goes on with its own random seed, {checkpoint.seed}")
+        new = old
+        if changes := _needed_for(old, checkpoint):
+            models = old.models.again(resting, **changes)
+            new = Run(models, old.settings, old.state.seed, quiet=True).start(like=old)
+        new.restore(checkpoint)
+        new.resting, self.run = resting, new
+
+
+def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
+    """How the models have to be made, for a run to go on with the weights that it had."""
+    models, about = run.models, checkpoint.about
+    changes: dict[str, Any] = {}
+    if models.differs_by_first_rules and about.get("rules", FIRST_RULES) == FIRST_RULES:
+        changes["rules"] = FIRST_RULES
+    if "choices" not in about and any(network.grids for network in models.networks.values()):
+        changes["quantized"] = False
+    weights = checkpoint.section("weights").keys()
+    is_same = weights == run.state.layout.shapes.keys() and _are_equal(
+        run.resting, checkpoint.section(RESTING)
+    )
+    if (run.choices or checkpoint.choices) and not is_same:
+        changes["exactly"] = list(weights)
+    return changes
+
+
+def _are_equal(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
+    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
+
+
+def _left_out(run: Run, values: Mapping[str, Array]) -> dict[str, Array]:
+    held = {*run.state.layout.shapes, *run.state.statistics_layout.shapes, *run.models.tied}
+    return {name: np.array(x, order="C") for name, x in values.items() if name not in held}
+
+
+def _mark_of(request: Mapping[str, Any]) -> int:
+    return zlib.crc32(as_json([request["train"], request["freeze"]]).encode())
