@@ -36,6 +36,7 @@ docs: $(VENV)/.runtime
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/per_sample.py
 
 # The two onnxruntime wheels share one module, so the CPU one has to go first.
 test-gpu:

@@ -112,3 +112,21 @@ def test_saliency_draws_a_picture(tmp_path):
 
 def test_physics_informed_fit_finds_the_solution():
     assert float(output_of(sys.executable, EXAMPLES / "physics_informed.py").split()[-1]) < 1e-2
+
+
+def accuracies(example):
+    return [
+        float(each)
+        for each in re.findall(r"([\d.]+)%", output_of(sys.executable, EXAMPLES / example))
+    ]
+
+
+@pytest.mark.parametrize("example, least", [("federated_averaging.py", 80), ("private_sgd.py", 80)])
+def test_training_from_scratch_learns_the_digits(example, least):
+    before, *_, after = accuracies(example)
+    assert before < 25 and after > least
+
+
+def test_quantization_aware_training_wins_accuracy_back():
+    in_floats, rounded, trained = accuracies("quantization_aware.py")
+    assert in_floats - rounded > 5 and in_floats - trained < (in_floats - rounded) / 2

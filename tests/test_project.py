@@ -114,3 +114,15 @@ def test_released_names_and_arguments_stay(line):
         thing = getattr(thing, part)
     present = list(inspect.signature(thing).parameters) if parameters else []
     assert present[: len(parameters)] == parameters
+
+
+def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("clients/*/README.md")]:
+        text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+                assert heading in slugs, (page, file, heading)

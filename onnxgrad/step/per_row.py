@@ -95,11 +95,8 @@ class PerRowGraph:
         return uses
 
     def _at_layers(self) -> Shares:
-        uses = self._uses()
-        while whole := dict.fromkeys(n for n, k in uses if not self._layers.has_form_for(n, k)):
-            for node in whole:
-                self._decompose(node)
-            uses = self._uses()
+        while self._prepare(uses := self._uses()):
+            pass
         outputs = list(dict.fromkeys(y for node, _ in uses for y in node.outputs))
         seed = self.losses, self._op.full_like(self.losses, 1)
         self._layers.cotangents = dict(
@@ -111,6 +108,17 @@ class PerRowGraph:
             if any(self._layers.cotangents[y] is not None for y in node.outputs)
             for share in self._layers.shares(node, position)
         ]
+
+    def _prepare(self, uses: list[tuple[Node, int]]) -> bool:
+        """Bring the uses nearer to ones that have a form. Returns whether anything changed."""
+        hidden = {n.inputs[k]: rows for n, k in uses if (rows := self._layers.hidden_rows(n, k))}
+        for x, rows in hidden.items():
+            assert x is not None
+            self._tracker.assume(x, rows)
+        whole = dict.fromkeys(n for n, k in uses if not self._layers.has_form_for(n, k))
+        for node in whole:
+            self._decompose(node)
+        return bool(hidden or whole)
 
     def _decompose(self, node: Node) -> None:
         rule = self._engine.table.derivatives.get(node.operator)

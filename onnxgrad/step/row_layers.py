@@ -67,6 +67,17 @@ class RowLayers:
             raise no_form_for(node)
         return form(node, position, w, g, self.rows_of(y))
 
+    def hidden_rows(self, node: Node, position: int) -> Rows | None:
+        """An input that reads no data may still have rows, as the copies of a class token do."""
+        x, y = [*node.inputs, *node.captures][position], node.outputs[0]
+        rows = self.rows_of(y)
+        is_aligned = traits_of(node.operator).rows is elementwise or node.operator == "Concat"
+        if not (is_aligned and x is not None and x.node) or rows.axis is None or rows.trouble:
+            return None
+        axis = rows.axis + x.rank - y.rank
+        has_rows = axis >= 0 and sizes_of(x)[axis] == sizes_of(y)[rows.axis]
+        return Rows(axis, rows.inner) if has_rows else None
+
     def has_form_for(self, node: Node, position: int) -> bool:
         return self._form_of(node, position) is not None
 
@@ -82,6 +93,8 @@ class RowLayers:
             return self._bias if position == 2 else self._scale
         if name == "Gather" and position == 0:
             return self._lookup
+        if name in ("Expand", "Tile"):
+            return self._copied
         if name == "Einsum":
             return self._einsum
         if name == "Concat":
@@ -92,8 +105,7 @@ class RowLayers:
         """`w` was broadcast from these sizes to the shape of `g`."""
         sizes = (1,) * (g.rank - len(sizes)) + sizes
         if rows.axis is not None and sizes[rows.axis] != 1:
-            source = _expanded_from(w)
-            return self._summed_to(source, self._op.cast(g, source.dtype), rows, sizes_of(source))
+            raise UnsupportedError(f"'{w.name or 'a weight'}' has a value for each row")
         each = self.apart(g, rows)
         axes = [k for k, size in enumerate(sizes, 1) if size == 1 and sizes_of(each)[k] != 1]
         return [(w, self._op.reshape(self._op.sum(each, axes), [self.count, *sizes_of(w)]))]
@@ -103,6 +115,12 @@ class RowLayers:
         full = op.distinct(op.expand_like(w, y))
         twin = op.repeat(node, _with(node, position, full))[0]
         return self._summed_to(w, self._pulled(twin, g, full), rows, sizes_of(w))
+
+    def _copied(self, node: Node, position: int, w: Tensor, g: Tensor, rows: Rows) -> Shares:
+        pairs = zip(sizes_of(w)[::-1], sizes_of(g)[::-1], strict=False)
+        if any(own not in (1, full) for own, full in pairs):
+            raise no_form_for(node)
+        return self._summed_to(w, g, rows, sizes_of(w))
 
     def _joined(self, node: Node, position: int, w: Tensor, g: Tensor, rows: Rows) -> Shares:
         axis = attribute(node, "axis") % g.rank
@@ -181,9 +199,9 @@ class RowLayers:
     def _lookup(self, node: Node, position: int, w: Tensor, g: Tensor, rows: Rows) -> Shares:
         """Each row looks up a table of its own, and all tables lie one after another."""
         op, indices, (size, *rest) = self._op, node.operands[1], sizes_of(w)
-        if attribute(node, "axis") % w.rank:
+        if attribute(node, "axis") % w.rank or (rows.axis or 0) >= indices.rank:
             raise no_form_for(node)
-        places = op.Flatten(op.cast(self.apart(indices, self.rows_of(indices)), INT64)) % size
+        places = op.Flatten(op.cast(self.apart(indices, rows), INT64)) % size
         places += op.Unsqueeze(op.arange(self.count) * size, [1])
         width = math.prod(rest)
         tables, updates = op.full([self.count * size, width], 0, g.dtype), self.apart(g, rows)
@@ -195,18 +213,6 @@ class RowLayers:
     def _pulled(self, y: Tensor, g: Tensor, x: Tensor) -> Tensor:
         (found,) = self.engine.pull_back([(y, g)], [x])
         return self._op.zeros_like(x) if found is None else found
-
-
-def _expanded_from(x: Tensor) -> Tensor:
-    """What `x` holds a copy of for each row, as it may of a class token."""
-    node = x.made_by("Expand", "Identity", "Cast")
-    tiling = x.made_by("Tile")
-    if tiling:
-        pairs = zip(sizes_of(tiling.operands[0]), sizes_of(x), strict=True)
-        node = tiling if all(own in (1, full) for own, full in pairs) else None
-    if node is None:
-        raise UnsupportedError("a value that is made from weights alone has an axis of rows")
-    return node.operands[0]
 
 
 def _with(node: Node, position: int, x: Tensor) -> list[Tensor | None]:

@@ -79,6 +79,10 @@ class RowTracker:
         self._walk(ancestors(outputs, self._engine.op.scope, self._given))
         return [self.rows_of(y) for y in outputs]
 
+    def assume(self, x: Tensor, rows: Rows) -> None:
+        self._found[x] = rows
+        self._given.add(x)
+
     def rows_of(self, x: Tensor) -> Rows:
         return self._found.get(x, _NO_ROWS)
 

@@ -110,6 +110,13 @@ NETS = {
         " c = Expand(w, s) j = Concat<axis=1>(c, x) y = Softmax<axis=1>(j)",
         w=(1, 1, 4),
     ),
+    "token types": net(
+        TEXT,
+        "s = Shape<end=2>(x) i = ConstantOfShape<value=int64[1] {1}>(s)"
+        " e = Gather(w, i) m = Mul(e, gain) y = Add(x, m)",
+        w=(2, 4),
+        gain=(4,),
+    ),
     "weight norm": net(
         TEXT,
         "n = LpNormalization<axis=0>(w) m = Mul(n, gain) y = MatMul(x, m)",
