@@ -59,7 +59,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 def test_the_tests_mirror_the_folders():
     tested = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
-    assert tested == {*FOLDERS, "rules"}
+    assert tested == {*FOLDERS, "rules", "clients"}
 
 
 def test_each_builder_method_is_documented_and_released_or_else_marked_internal():

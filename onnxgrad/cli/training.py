@@ -64,12 +64,19 @@ def export(
             "--example", "--data", metavar="FILE", help="Data that shows an objective its batches."
         ),
     ] = None,
+    shared_weights: Annotated[
+        bool, Option("--shared-weights", help="Store frozen weights once, for all three graphs.")
+    ] = False,
 ) -> None:
     """Write a training step that any onnxruntime can run."""
     if setup.objective and example is None:
         raise UsageError("--objective needs --example, a data file with the keys that it reads")
-    setup.trainer(options.model_files(models)).export(folder, example)
-    say(f"wrote train.onnx, eval.onnx, state.safetensors and manifest.json in {folder}")
+    setup.trainer(options.model_files(models)).export(
+        folder, example, shared_weights=shared_weights
+    )
+    say(
+        f"wrote train.onnx, eval.onnx, predict.onnx, state.safetensors and manifest.json in {folder}"
+    )
 
 
 def apply(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError, UsageError
-from ..files.outputs import check_writable, fill_folder
+from ..errors import DataError, UsageError, notify
+from ..files.model import Model
+from ..files.outputs import check_writable, fill_folder, real
 from ..files.saving import save_together
 from ..files.staging import sole_writer
 from ..files.tensor_files import FORMAT, read_tensors, write_tensors
@@ -21,15 +22,19 @@ from .graphs import exported
 from .manifests import (
     DIGEST,
     EARLIER,
+    EVAL,
     MANIFEST,
+    PREDICT,
+    SHARED,
     STATE,
+    TRAIN,
+    WEIGHTS,
     client_states,
     digest_of,
     read_manifest,
     state_is_as_exported,
 )
-
-_TRAIN, _EVAL = "train.onnx", "eval.onnx"
+from .sharing import with_shared_data
 
 
 def write_folder(
@@ -40,6 +45,7 @@ def write_folder(
     steps_made: int,
     optimizer: Optimizer,
     origin: Mapping[str, Any],
+    shared_weights: bool,
 ) -> None:
     """Write the whole export or nothing, and leave the folder's other files alone."""
     if any(callable(each.lr) for each in (optimizer, *(c.update.optimizer for c in step.cohorts))):
@@ -47,29 +53,34 @@ def write_folder(
     inputs = {file for network in step.networks.values() for file in network.model.files}
 
     def write(place: Path) -> None:
-        earlier = _earlier_states(place, _replaced_manifest(place, inputs))
-        train, evaluation, arrays, manifest = exported(
+        replaced = _replaced_manifest(place, inputs, shared_weights)
+        earlier = _earlier_states(place, replaced)
+        graphs, arrays, manifest = exported(
             step, values, slots, steps_made, optimizer.rate_after(0)
         )
+        files: dict[str, Model | Callable[[Path], object]] = dict(graphs)
+        if shared_weights:
+            pointing, write_data = with_shared_data(list(graphs.values()), WEIGHTS)
+            if write_data:
+                files = {WEIGHTS: write_data, **dict(zip(graphs, pointing, strict=True))}
+                manifest[SHARED] = WEIGHTS
+            else:
+                notify("shared_weights has nothing to share: the weights are all in the state")
         manifest = {"format": FORMAT, **manifest, **origin, DIGEST: digest_of(arrays)}
         text = json.dumps(manifest | ({EARLIER: earlier} if earlier else {}), indent=2) + "\n"
-        save_together(
-            {
-                place / _TRAIN: train,
-                place / _EVAL: evaluation,
-                place / STATE: lambda path: write_tensors(
-                    path, arrays, {"kind": "state", **origin}
-                ),
-                place / MANIFEST: lambda path: path.write_text(text, encoding="utf-8"),
-            }
-        )
+        files[STATE] = lambda path: write_tensors(path, arrays, {"kind": "state", **origin})
+        files[MANIFEST] = lambda path: path.write_text(text, encoding="utf-8")
+        data = real(place) / WEIGHTS
+        is_outdated = SHARED in replaced and WEIGHTS not in files and data.is_file()
+        outdated = [data] if is_outdated and data not in map(real, inputs) else []
+        save_together({place / name: content for name, content in files.items()}, outdated)
 
     fill_folder(folder, write)
 
 
-def _replaced_manifest(folder: Path, inputs: Collection[Path]) -> dict[str, Any]:
+def _replaced_manifest(folder: Path, inputs: Collection[Path], shares: bool) -> dict[str, Any]:
     """The manifest of an earlier export, whose files are the only ones that may be replaced."""
-    names = (MANIFEST, _TRAIN, _EVAL, STATE)
+    names = (MANIFEST, TRAIN, EVAL, STATE, PREDICT, *[WEIGHTS] * shares)
     for name in names:
         check_writable(folder / name, inputs)
     with sole_writer(folder):  # or another export could be seen half in place
@@ -77,13 +88,14 @@ def _replaced_manifest(folder: Path, inputs: Collection[Path]) -> dict[str, Any]
             manifest = read_manifest(folder)
         except DataError:
             manifest = {}
-        present = [name for name in names if os.path.exists(folder / name)]
-        if present and not manifest:
-            raise UsageError(
-                f"exporting would replace {folder / present[0]}, which is not part of an earlier"
-                " export: move it, or export to another folder"
-            )
-        if STATE in present and not state_is_as_exported(folder, manifest):
+        needs = {PREDICT: "predict", WEIGHTS: SHARED}  # not every export has written these
+        for name in names:
+            if os.path.exists(folder / name) and needs.get(name, "format") not in manifest:
+                raise UsageError(
+                    f"exporting would replace {folder / name}, which is not part of an earlier"
+                    " export: move it, or export to another folder"
+                )
+        if os.path.exists(folder / STATE) and not state_is_as_exported(folder, manifest):
             raise UsageError(
                 f"{folder / STATE} has changed since it was exported, and may hold a client's"
                 " training: rename or delete it, or export to another folder"

@@ -1,15 +1,18 @@
-"""The step graph as train.onnx and eval.onnx. See docs/formats.md."""
+"""The step graph as train.onnx and eval.onnx, and its models as predict.onnx. See docs/formats.md."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 
-from ..autodiff.networks import as_declared
-from ..convert.exporting import export
+from ..autodiff.backward import Engine
+from ..autodiff.networks import BoundNetwork, as_declared
+from ..convert.exporting import Interface, export, interface_of
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.names import Names
@@ -22,11 +25,12 @@ from ..kernels.portable import suit_any_provider
 from ..objectives.tracing import LOSS
 from ..optim.update import GRADIENT, WEIGHT, Scalars
 from ..step.graph import Step, StepGraph
+from .describing import Indices, described, kept_off_webgpu, mark_for_webgpu
+from .manifests import EVAL, PREDICT, TRAIN
 
 
 class Exported(NamedTuple):
-    train: Model
-    evaluation: Model
+    graphs: dict[str, Model]  # by file name
     state: dict[str, Array]
     manifest: dict[str, Any]
 
@@ -38,6 +42,7 @@ def exported(
     steps_made: int,
     first_rate: float,
 ) -> Exported:
+    indices = _indices_of(step)
     graph = StepGraph(step)
     op, interface, names = graph.op, graph.interface, _names_in_use(step, graph)
     figures = {name: _name_for(name, step, names) for name in graph.figures}
@@ -77,20 +82,43 @@ def exported(
     }
     metrics = {name: output for name, output in figures.items() if name != LOSS}
     interface.outputs |= {output: graph.value(name) for name, output in metrics.items()}
-    manifest = {
+    interface.outputs[norm := names.claim("gradient_norm")] = given.norm
+    manifest: dict[str, Any] = {
         "batch": list(graph.batch),
         "loss": figures[LOSS],
         "state": feedback,
         "weights": list(graph.state),
         "learning_rate": rate_name,
+        "gradient_norm": norm,
     } | ({"metrics": metrics} if metrics else {})
     if step.device == "cpu":
         lower(op, interface.outputs.values(), Operators.STANDARD)
+    prediction, own_inputs = _prediction(step, indices)
+    graphs = {
+        TRAIN: _finished(op, interface, step, indices),
+        EVAL: _evaluation(step, figures, indices),
+        PREDICT: prediction,
+    }
+    manifest |= {
+        "inputs": described(graphs[TRAIN], graph.batch),
+        "predict": {"inputs": described(prediction, own_inputs), "outputs": prediction.outputs},
+        "limits": indices.limits,
+        "webgpu_cpu_nodes": {file: kept_off_webgpu(model) for file, model in graphs.items()},
+    }
+    return Exported(graphs, state, manifest)
+
+
+def _indices_of(step: Step) -> Indices:
+    graph, indices = StepGraph(step, training=False, plain=True), Indices(step.objective.labels)
+    indices.add(graph.op, graph.batch, [graph.sums_and_counts(), *graph.outputs.values()])
+    return indices
+
+
+def _finished(op: Builder, interface: Interface, step: Step, indices: Indices) -> Model:
     suit_any_provider(op, interface.outputs.values())
     expand_when_needed(op, interface.outputs.values())
-    return Exported(
-        export(op, interface, _source(step)), _evaluation(step, figures), state, manifest
-    )
+    mark_for_webgpu(op, interface.outputs.values(), indices)
+    return export(op, interface, _source(step))
 
 
 def _rate_of(op: Builder, given: Tensor, first: float, own: float) -> Tensor:
@@ -109,7 +137,7 @@ def _name_for(figure: str, step: Step, names: Names) -> str:
     return figure if figure == LOSS and step.objective.is_own_loss else names.claim(figure)
 
 
-def _evaluation(step: Step, figures: Mapping[str, str]) -> Model:
+def _evaluation(step: Step, figures: Mapping[str, str], indices: Indices) -> Model:
     graph = StepGraph(step, training=False)
     outputs = graph.interface.outputs = {
         output: graph.value(name) for name, output in figures.items()
@@ -117,9 +145,34 @@ def _evaluation(step: Step, figures: Mapping[str, str]) -> Model:
     if graph.outputs:
         for name, y in as_declared(graph.op, _source(step), graph.outputs).items():
             outputs.setdefault(name, y)
-    suit_any_provider(graph.op, outputs.values())
-    expand_when_needed(graph.op, outputs.values())
-    return export(graph.op, graph.interface, _source(step))
+    return _finished(graph.op, graph.interface, step, indices)
+
+
+def _prediction(step: Step, indices: Indices) -> tuple[Model, list[str]]:
+    """As `Trainer.predict`: several models share an input of one name, unless its types differ."""
+    op, interface = Builder(), Interface()
+    engine, networks = Engine(op, device=step.device, quiet=True), step.networks.values()
+    forms: dict[str, set[bytes]] = defaultdict(set)
+    for entry in (entry for network in networks for entry in network.model.inputs):
+        forms[entry.name].add(entry.type.SerializeToString())
+    weights: dict[str, Tensor] = {}
+    for network in networks:
+        own, inputs = interface_of(op, network.model), {}
+        public = {n: n if len(forms[n]) == 1 else network.prefix + n for n in own.inputs}
+        for name, x in own.inputs.items():
+            inputs[name] = interface.inputs.setdefault(public[name], x)
+        bound = BoundNetwork(engine, network, step.dtype, None, as_shipped=True)
+        outputs = as_declared(op, network.model, bound(inputs))
+        interface.outputs |= {network.prefix + name: y for name, y in outputs.items()}
+        for name, entry in own.declared.items():
+            full = public.get(name, network.prefix + name)
+            interface.declared[full] = onnx.ValueInfoProto(name=full, type=entry.type)
+        weights |= bound.state
+    own_inputs = list(interface.inputs)
+    indices.add(op, interface.inputs, interface.outputs.values())
+    interface.inputs |= weights
+    interface.declared = {n: x for n, x in interface.declared.items() if n not in weights}
+    return _finished(op, interface, step, indices), own_inputs
 
 
 def _source(step: Step) -> Model:

@@ -16,7 +16,8 @@ from ..files.tensor_files import read_tensors
 from ..graph.types import Array
 
 MANIFEST, STATE = "manifest.json", "state.safetensors"
-DIGEST, EARLIER = "state_sha256", "earlier_states"
+TRAIN, EVAL, PREDICT, WEIGHTS = "train.onnx", "eval.onnx", "predict.onnx", "weights.data"
+DIGEST, EARLIER, SHARED = "state_sha256", "earlier_states", "shared_weights"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

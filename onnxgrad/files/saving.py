@@ -23,7 +23,7 @@ _MOST_EDITED_BYTES = 1 << 20
 
 MOST_INLINE_BYTES = 1800 << 20  # leaves the graph room under protobuf's 2 GB
 LEAST_EXTERNAL_BYTES = 4096  # shape inference must be able to read the small ones
-_ALIGNMENT = 4096  # lets onnxruntime map the data instead of reading it
+ALIGNMENT = 4096  # lets onnxruntime map the data instead of reading it
 
 
 @contextlib.contextmanager
@@ -63,8 +63,13 @@ def check_model_paths(paths: list[Path], inputs: Collection[Path]) -> list[Path]
     return paths
 
 
-def save_together(files: Mapping[Path, Model | Callable[[Path], object]]) -> list[Path]:
-    """Write models, and other files by their functions, before any is moved into its place."""
+def save_together(
+    files: Mapping[Path, Model | Callable[[Path], object]], outdated: Collection[Path] = ()
+) -> list[Path]:
+    """Write models, and other files by their functions, before any is moved into its place.
+
+    The `outdated` files go at that same time.
+    """
     if len(set(map(real, files))) < len(files):
         raise UsageError(f"some of {', '.join(map(str, files))} are links to one file")
     inputs = {file for each in files.values() if isinstance(each, Model) for file in each.files}
@@ -81,7 +86,7 @@ def save_together(files: Mapping[Path, Model | Callable[[Path], object]]) -> lis
                 content(stage.new / real(path).name)
         for folder in folders:
             stack.enter_context(sole_writer(folder))
-        written, obsolete = [], []
+        written, obsolete = [], list(outdated)
         for path in files:
             if path in models:
                 own = [old for old in _data_files_of(real(path)) if real(old) not in inputs]
@@ -114,7 +119,7 @@ class _StagedModel:
         with self._data.open("wb") as file:
             for tensor, stored in stubs:
                 if external and stored.nbytes >= LEAST_EXTERNAL_BYTES and stored.dtype != object:
-                    file.write(bytes(-file.tell() % _ALIGNMENT))
+                    file.write(bytes(-file.tell() % ALIGNMENT))
                     self._outside.append((tensor, file.tell(), stored.nbytes))
                     file.writelines(stored.chunks())
                 else:

@@ -20,7 +20,7 @@ from .saving import written_aside
 
 FORMAT = 1
 _KEY = "onnxgrad"
-_CHECKSUM = "checksum"
+_CHECKSUM, _CLIENT_CHECKSUM = "checksum", "crc32"
 
 
 def as_json(value: Any) -> str:
@@ -35,6 +35,12 @@ def _checksum(tensors: Mapping[str, Array], about: Mapping[str, Any]) -> int:
             tensors[name].reshape(-1).view(np.uint8).data, zlib.crc32(name.encode(), total)
         )
     return total
+
+
+def _client_checksum(tensors: Mapping[str, Array]) -> str:
+    """A sum, so that it does not depend on how a language sorts names."""
+    each = (zlib.crc32(x.tobytes(), zlib.crc32(name.encode())) for name, x in tensors.items())
+    return str(sum(each) % 2**32)
 
 
 def write_tensors(
@@ -56,12 +62,15 @@ def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors, and what the file says of itself: nothing, if a client wrote it."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            about = json.loads((file.metadata() or {}).get(_KEY, "{}"))
+            metadata = file.metadata() or {}
+            about = json.loads(metadata.get(_KEY, "{}"))
             check_format(about, path)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, TypeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
         raise DataError(f"cannot read {path} as a safetensors file: {error}") from None
-    if _CHECKSUM in about and about[_CHECKSUM] != _checksum(tensors, about):
+    if (_CHECKSUM in about and about[_CHECKSUM] != _checksum(tensors, about)) or (
+        _CLIENT_CHECKSUM in metadata and metadata[_CLIENT_CHECKSUM] != _client_checksum(tensors)
+    ):
         raise DataError(f"{path} is damaged: its contents do not match its checksum")
     return tensors, about
 

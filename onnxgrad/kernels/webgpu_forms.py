@@ -145,3 +145,14 @@ FORMS: dict[str, Detour] = {
     "Sum": _sum,
     "com.microsoft.SkipLayerNormalization": _skip_layer_normalization,
 }
+
+
+def has_a_fault(node: Node) -> bool:
+    """Whether a node that has a kernel needs its form above. An exported graph keeps such nodes."""
+    if node.operator == "Gemm":
+        return len(node.operands) > 2 and not node.operands[2].shape
+    if node.operator == "Conv":
+        pads, taps = list(attribute(node, "pads") or ()), (node.operands[1].shape or ())[2:]
+        has_one_tap = all(size == 1 or not isinstance(size, int) for size in taps)
+        return has_one_tap and any(pads) and not any(pads[: len(pads) // 2])
+    return node.operator in FORMS

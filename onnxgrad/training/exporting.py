@@ -19,7 +19,7 @@ from ..step.sources import own_values
 from .run import Run
 
 
-def export_run(run: Run, folder: Path, example: Any) -> None:
+def export_run(run: Run, folder: Path, example: Any, shared_weights: bool) -> None:
     if run.settings.accumulate > 1:
         raise UsageError("an exported step updates on every batch: export with accumulate=1")
     if example is None and run.stepper is None:
@@ -39,7 +39,14 @@ def export_run(run: Run, folder: Path, example: Any) -> None:
         slots = {slot: state.layout.read(buffer) for slot, buffer in state.slots.items()}
         values = state.values() | run.resting
         write_folder(
-            folder, _with_resting(step, run), values, slots, state.step, optimizer, run.origin
+            folder,
+            _with_resting(step, run),
+            values,
+            slots,
+            state.step,
+            optimizer,
+            run.origin,
+            shared_weights,
         )
 
 

@@ -326,13 +326,16 @@ class Trainer(Exclusive):
         self._stages.load(Checkpoint.read(Path(path)))
 
     @exclusive
-    def export(self, folder: PathLike, example: Any = None) -> None:
+    def export(
+        self, folder: PathLike, example: Any = None, *, shared_weights: bool = False
+    ) -> None:
         """Write a training step and the current state, for any onnxruntime to carry on.
 
         An objective that has seen no batch yet needs one as `example`. The step takes
-        `sample_weight` if `example` holds it.
+        `sample_weight` if `example` holds it. With `shared_weights`, the frozen weights lie once,
+        in a data file that all three graphs name.
         """
-        export_run(self._run, Path(folder), example)
+        export_run(self._run, Path(folder), example, shared_weights)
 
 
 def _check_options(
