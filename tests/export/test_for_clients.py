@@ -128,7 +128,8 @@ def test_indices_from_the_batch_into_a_computed_value_are_kept_off_webgpu(tmp_pa
         w=normal(4, 3),
     )
     Trainer(model, "mse").export(tmp_path)
-    (node,) = (n for n in onnx.load(tmp_path / "eval.onnx").graph.node if "edges" in n.input)
+    nodes = onnx.load(tmp_path / "eval.onnx").graph.node
+    (node,) = (each for each in nodes if each.input[1:] == ["edges"])
     assert node.name in manifest_of(tmp_path)["webgpu_cpu_nodes"]["eval.onnx"]
 
 
