@@ -1,0 +1,3 @@
+export { type ErrorCode, OnnxgradError } from "./errors.js";
+export type { Batch } from "./batches.js";
+export { type Evaluation, type Figures, type Options, Trainer } from "./trainer.js";
