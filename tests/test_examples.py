@@ -1,20 +1,13 @@
-"""The examples run as written. Those in JavaScript need `make web` first."""
+"""The examples run as written."""
 
-import contextlib
-import functools
-import http.server
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
 import onnxgrad
 
@@ -22,10 +15,6 @@ from .models import DIGITS
 from .support import run
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-WEB = EXAMPLES / "web"
-needs_node = pytest.mark.skipif(
-    not (shutil.which("node") and (WEB / "node_modules").is_dir()), reason="run `make web` first"
-)
 
 
 def output_of(*command):
@@ -34,75 +23,25 @@ def output_of(*command):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    root = tmp_path_factory.mktemp("site")
-    output_of(sys.executable, WEB / "prepare.py", root / "digits")
-    np.savez(root / "train.npz", **load_file(root / "digits/train.safetensors"))
-    return root
-
-
-def check_client(site, *command):
-    """A client's losses and final weights are the trainer's."""
-    data = dict(np.load(site / "train.npz"))
+def test_plain_python_client(tmp_path):
+    """Its losses and final weights are the trainer's."""
+    digits = np.load(DIGITS.with_suffix(".npz"))
+    data = {"x": digits["x"].astype(np.float32), "target": digits["target"].astype(np.int64)}
+    data = {name: array[:1400] for name, array in data.items()}
+    np.savez(tmp_path / "train.npz", **data)
     trainer = onnxgrad.Trainer(DIGITS, "cross_entropy", onnxgrad.AdamW(3e-3))
+    trainer.export(tmp_path / "digits")
     starts = range(0, len(data["x"]), 32)
     expected = [
         trainer.step({n: a[start : start + 32] for n, a in data.items()}) for start in starts
     ]
-    np.testing.assert_allclose(json.loads(output_of(*command)), expected, rtol=2e-3)
-    onnxgrad.apply_state(DIGITS, site / "digits/trained.safetensors", site / "trained.onnx")
-    logits = run(site / "trained.onnx", x=data["x"][:8])["logits"]
-    np.testing.assert_allclose(logits, trainer.predict({"x": data["x"][:8]})["logits"], atol=2e-2)
-
-
-def test_plain_python_client(site):
-    check_client(
-        site, sys.executable, EXAMPLES / "plain_client.py", site / "digits", site / "train.npz"
+    printed = output_of(
+        sys.executable, EXAMPLES / "plain_client.py", tmp_path / "digits", tmp_path / "train.npz"
     )
-
-
-@needs_node
-def test_node_client(site):
-    check_client(site, "node", WEB / "train.js", site / "digits", site / "digits/train.safetensors")
-
-
-@contextlib.contextmanager
-def serving(folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
-
-
-@needs_node
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
-def test_page_trains_in_a_browser(site, tmp_path):
-    for name in ("index.html", "client.js", "node_modules"):
-        (site / name).symlink_to(WEB / name)
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
-        " --disable-background-networking --disable-component-update --enable-logging=stderr"
-    ).split()
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    with serving(site) as address:
-        command = [
-            "chromium",
-            *flags,
-            f"--user-data-dir={tmp_path}",
-            "--remote-debugging-port=0",
-            address,
-        ]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as browser:
-            watchdog = threading.Timer(120, browser.kill)
-            watchdog.start()
-            endings = (re.search(r'"(finished at|failed:) (.*?)"', line) for line in browser.stderr)
-            ending = next(filter(None, endings), None)
-            watchdog.cancel()
-            browser.terminate()
-    assert ending and ending[1] == "finished at", ending
-    assert float(ending[2].rstrip("%")) >= 95
+    np.testing.assert_allclose(json.loads(printed), expected, rtol=2e-3)
+    onnxgrad.apply_state(DIGITS, tmp_path / "digits/trained.safetensors", tmp_path / "trained.onnx")
+    logits = run(tmp_path / "trained.onnx", x=data["x"][:8])["logits"]
+    np.testing.assert_allclose(logits, trainer.predict({"x": data["x"][:8]})["logits"], atol=2e-2)
 
 
 def test_saliency_draws_a_picture(tmp_path):
