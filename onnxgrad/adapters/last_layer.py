@@ -101,14 +101,14 @@ class Classifier:
         return name in self.tail_of(layer).scores
 
     def _is_layer(self, node: onnx.NodeProto) -> bool:
-        return operator_of(node) in ("Gemm", "MatMul", "Conv") or node.output[0] in self._products
+        return _kind_of(node) in ("Gemm", "MatMul", "Conv") or node.output[0] in self._products
 
     def _start_of(self, name: str) -> str:
         """The value that a layer, or something else than a tail's node, makes on the way here."""
         while (node := self._makers.get(name)) and not self._is_layer(node):
             operands = node.input[: 2 if node.op_type in _ARITHMETIC else 1]
             sources = [x for x in operands if x in self._varying]
-            if operator_of(node) not in (*_ON_SCORES, *_CHOOSING) or len(sources) != 1:
+            if _kind_of(node) not in (*_ON_SCORES, *_CHOOSING) or len(sources) != 1:
                 break
             name = sources[0]
         return name
@@ -119,7 +119,7 @@ class Classifier:
             raise UsageError(f"no linear layer makes '{output}', so there is none to replace")
         if not self._is_layer(node):
             raise _refusal(node, f"makes '{output}', and is not a Gemm, a MatMul or a 1x1 Conv")
-        if operator_of(node) not in ("Gemm", "MatMul", "Conv"):
+        if _kind_of(node) not in ("Gemm", "MatMul", "Conv"):
             own = self._products[node.output[0]]
             more = own.flips_x, own.x_quantization, bool(own.y_quantization)
             return Layer(node, own.x, own.rows, own.columns, 0, *more)
@@ -148,7 +148,7 @@ class Classifier:
         tail, unbiased, probabilities = Tail({start}), {start}, set[str]()
         choices, integers = set[str](), {start} if layer.gives_integers else set()
         for node in self._nodes:
-            kind, read = operator_of(node), set(names_read_by(node))
+            kind, read = _kind_of(node), set(names_read_by(node))
             own = read & (tail.scores | choices)
             if not own or kind in ("Shape", "Size"):
                 continue
@@ -223,3 +223,8 @@ class Classifier:
         if not layer.spatial_axes and (self._values[x].shape or ())[-1:] == shape[-1:]:
             return axes[-1]
         raise _refusal(self._makers[y], "has several axes as long as that of the classes")
+
+
+def _kind_of(node: onnx.NodeProto) -> str:
+    """onnxruntime's quantizer writes its own versions of these two for types that an opset lacks."""
+    return node.op_type if node.op_type in _ROUNDING else operator_of(node)

@@ -42,13 +42,14 @@ class ImageFlags:
         from ..data.image_folders import is_image_folder
         from ..data.images import Images
 
-        if not is_image_folder(data):
-            if given := [n for n, value in vars(self).items() if value not in (None, False, [])]:
-                what = "holds no images" if data.exists() else "does not exist"
-                raise UsageError(
-                    f"--{given[0].replace('_', '-')} is for a folder of images, and {data} {what}"
-                )
+        given = [name for name, value in vars(self).items() if value not in (None, False, [])]
+        if not given:
             return data, validation
+        if not is_image_folder(data):
+            what = "holds no images" if data.exists() else "does not exist"
+            raise UsageError(
+                f"--{given[0].replace('_', '-')} is for a folder of images, and {data} {what}"
+            )
         size = None if self.image_size is None else [self.image_size.lower().replace("x", ",")]
         plain = Images(data, *map(_numbers, _WITH_NUMBERS, (size, self.mean, self.std)))
         return (

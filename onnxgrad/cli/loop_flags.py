@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from ..errors import Error, UsageError
+from ..errors import Error, UsageError, notify
 from . import options, output
 from .output import complain, counted, say, table
 from .output_checks import check_outputs
@@ -163,7 +163,10 @@ class Loop:
         if self.checkpoint and self.checkpoint.exists():
             say(f"resuming from {self.checkpoint}")
         if self.unfreeze_after:
+            later = trainer.weight_shapes
             trainer.set_trainable(train=[], freeze=setup.freeze)
+            if trainer.weight_shapes == later:
+                notify("--unfreeze-after finds nothing more to train: name weights with --train")
             self._fit(trainer, data, validation, self.unfreeze_after)
             trainer.set_trainable(setup.train or None, setup.freeze)
         self._fit(trainer, data, validation, self.epochs)
@@ -195,7 +198,7 @@ class Loop:
             on_epoch=lambda entry: say(describe_epoch(entry, self.epochs)),
             validation_split=self.validation_split,
             patience=self.patience,
-            keep_best=self.keep_best,
+            keep_best="or_start" if self.keep_best and done else self.keep_best,
             log=self.log,
         )
         if len(trainer.history) < last_epoch:

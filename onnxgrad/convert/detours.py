@@ -5,6 +5,7 @@ They are taken as a graph is written, since rules and losses can make these patt
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from ..graph.types import FLOAT32, FLOAT64, INT64
 from ..graph.values import Node, Tensor, with_nested
 
 Detour: TypeAlias = Callable[[Builder, Node], Tensor | None]  # None keeps the node
+_MOVING = frozenset("Flatten Identity MaxPool Reshape Slice Squeeze Transpose Unsqueeze".split())
 
 
 def take_detours(op: Builder, nodes: Iterable[Node], detours: Mapping[str, Detour]) -> bool:
@@ -94,6 +96,37 @@ def _resize(op: Builder, node: Node) -> Tensor | None:
         return None
     zero = op.sum(op.cast(op.slice(x, 0, 0, 0), scales.dtype))  # of no elements, but never folded
     return op.Resize(x, roi, scales + zero, **node.attributes)
+
+
+def dequantize_by_hand(op: Builder, nodes: Iterable[Node]) -> bool:
+    """Where an int8 activation is reshaped or the like, and not quantized again.
+
+    onnxruntime quantizes such a result itself, with a node that its next pass makes invalid.
+    """
+    readers: dict[Tensor, list[Node]] = defaultdict(list)
+    for node in (everything := list(with_nested(nodes))):
+        for x in node.operands:
+            readers[x].append(node)
+
+    def is_moved_in_floats(x: Tensor, moved: bool = False) -> bool:
+        return (moved and not readers[x]) or any(
+            is_moved_in_floats(each.outputs[0], moved or each.operator != "Identity")
+            if each.operator in _MOVING
+            else moved and each.operator not in ("QuantizeLinear", "Shape", "Size")
+            for each in readers[x]
+        )
+
+    def by_hand(op: Builder, node: Node) -> Tensor | None:
+        (x, scale, *zero), y = node.operands, node.outputs[0]
+        is_activation = x.dtype == np.int8 and x.stored is None and scale.shape in ((), (1,))
+        if not (is_activation and is_moved_in_floats(y)):
+            return None
+        levels = op.cast(x, FLOAT32)
+        levels = levels - op.reshape(op.cast(zero[0], FLOAT32), []) if zero else levels
+        return op.cast(levels * op.reshape(op.cast(scale, FLOAT32), []), y.dtype)
+
+    own = [node for node in everything if node.operator == "DequantizeLinear"]
+    return take_detours(op, own, {"DequantizeLinear": by_hand})
 
 
 DETOURS: dict[str, Detour] = {

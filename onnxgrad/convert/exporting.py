@@ -16,7 +16,7 @@ from ..graph.stored import Stored
 from ..graph.types import DType, Symbol, code_of, type_from_proto, type_to_proto
 from ..graph.values import BASE_OPSET, OWN_DOMAIN, Body, Node, Tensor, ancestors, with_nested
 from ..runtime.trials import runtime_loads
-from .detours import DETOURS, take_detours
+from .detours import DETOURS, dequantize_by_hand, take_detours
 
 # On an Identity node: the value whose derivative it takes, or nothing if it stops the gradient.
 STAND_IN_KEY = "onnxgrad.derivative_of"
@@ -54,7 +54,7 @@ def export(op: Builder, interface: Interface, source: Model | None = None) -> Mo
     """A model of everything that the outputs need, with the metadata of `source`."""
     op.drop_stand_ins(only_once=True)
     nodes = ancestors(interface.outputs.values(), op.scope, set(interface.inputs.values()))
-    if take_detours(op, nodes, DETOURS):
+    if dequantize_by_hand(op, nodes) | take_detours(op, nodes, DETOURS):
         nodes = ancestors(interface.outputs.values(), op.scope, set(interface.inputs.values()))
     writer = _Writer(interface, nodes)
     proto = onnx.ModelProto(producer_name="onnxgrad")

@@ -14,8 +14,8 @@ from ..graph.names import quoted
 from ..graph.types import Array, Dim, Type
 from ..objectives.attaching import Labels
 from ..objectives.batch import SEPARATOR, Form
+from ..objectives.batch import RowAxis as RowAxis
 from ..objectives.weighting import SAMPLE_WEIGHT
-from ..objectives.weighting import RowAxis as RowAxis
 from ..runtime.feeds import as_array, conform, fits, require_keys
 
 Batch = dict[str, Array]

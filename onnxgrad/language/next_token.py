@@ -14,12 +14,13 @@ from ..graph.names import quoted
 from ..graph.types import INT64, Array, Type, type_from_proto, unknown_shape
 from ..graph.values import Tensor
 from ..objectives.attaching import Labels, share_right
+from ..objectives.batch import RowAxis
 from ..objectives.calling import CallableModel
 from ..objectives.losses import cross_entropy
 from ..objectives.named import NEXT_TOKEN, Loss
 from ..objectives.recording import Recorder
 from ..objectives.tracing import LOSS, Objective, split_into_terms
-from ..objectives.weighting import FIRST, SAMPLE_WEIGHT, RowAxis, RowWeights
+from ..objectives.weighting import FIRST, SAMPLE_WEIGHT, RowWeights
 from .fitness import why_unfit
 from .inputs import DECODER_TOKENS, LABELS, MASK, POSITIONS, TOKENS, Filling
 from .layouts import Config

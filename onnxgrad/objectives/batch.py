@@ -23,6 +23,13 @@ class Form(NamedTuple):
     rank: int
 
 
+class RowAxis(NamedTuple):
+    axis: int
+    # Where a row has several entries on the axis, such as its tokens, they are side by side or,
+    # if `interleaved`, one in each round of all rows.
+    interleaved: bool = False
+
+
 class TracedBatch(Strict[Any]):
     def __init__(self, op: Recorder, forms: Mapping[str, Form], prefix: str = "") -> None:
         self._op, self._forms, self._prefix = op, forms, prefix

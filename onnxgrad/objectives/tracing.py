@@ -13,14 +13,14 @@ from ..graph.names import quoted
 from ..graph.types import Type
 from ..graph.values import Node, Tensor
 from .attaching import Attacher, Labels, Target
-from .batch import Form, TracedBatch
+from .batch import Form, RowAxis, TracedBatch
 from .calling import CallableModel, Result
 from .lookups import Models
 from .means import Term, terms_of, values_read_from
 from .named import Loss
 from .recording import Recorder
 from .user_code import Place, as_objective
-from .weighting import SAMPLE_WEIGHT, RowAxis, RowWeights
+from .weighting import SAMPLE_WEIGHT, RowWeights
 
 ObjectiveFunction: TypeAlias = Callable[[Any, Any, Any], Any]
 

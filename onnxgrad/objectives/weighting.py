@@ -3,26 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import UsageError
 from ..graph.builder import Builder
 from ..graph.types import DType, Symbol, Type
 from ..graph.values import Tensor
 from .arguments import as_tensor
+from .batch import RowAxis
 from .means import mean_of
 from .named import Loss
 
 SAMPLE_WEIGHT = "sample_weight"
-
-
-class RowAxis(NamedTuple):
-    axis: int
-    # Where a row has several entries on the axis, such as its tokens, they are side by side or,
-    # if `interleaved`, one in each round of all rows.
-    interleaved: bool = False
-
-
 FIRST = RowAxis(0)
 
 

@@ -106,7 +106,8 @@ class Models:
             differs |= tied != first_tied or IN_SUBGRAPHS in own.recipe
             differs |= any(bool(w.frozen) != bool(w.frozen_at_first) for w in weights.values())
             grids = find_grids(own.working) if request.quantized and key not in folders else {}
-            candidates[prefix_of(key)] = Candidates(own, weights, tied, grids)
+            aliases = aliases_of(weights) | _aliases_of_quantized(own.base, grids)
+            candidates[prefix_of(key)] = Candidates(own, weights, tied, grids, aliases)
         chosen, networks = choose_weights(candidates, train, request.freeze, request.exactly), {}
         known = {
             prefix + text: prefix + name
@@ -116,7 +117,7 @@ class Models:
         named = dict.fromkeys(named_stops(request.stop_gradient, known))
         for key, source in sources.items():
             prefix = prefix_of(key)
-            (own, weights, tied, grids), trained = candidates[prefix], chosen[prefix]
+            (own, weights, tied, grids, aliases), trained = candidates[prefix], chosen[prefix]
             # A model that only teaches must not drop out or move its running statistics.
             mode = request.training_mode if trained else False
             statistics = running_statistics(own.working, weights, mode)
@@ -144,7 +145,7 @@ class Models:
                 [name for name in trained if name not in set(statistics)],
                 statistics,
                 {copy: table for copy, table in tied.items() if table in trained},
-                aliases_of(weights),
+                aliases,
                 mode,
                 stops,
                 repeated_for_each_row(own.working, trained),
@@ -153,8 +154,8 @@ class Models:
         fingerprints = {key: each.fingerprint for key, each in opened.items()}
         spelled = {
             prefix + text: prefix + tied.get(name, name)
-            for prefix, (_, weights, tied, grids) in candidates.items()
-            for text, name in spellings([*weights, *grids], aliases_of(weights)).items()
+            for prefix, (_, weights, tied, grids, aliases) in candidates.items()
+            for text, name in spellings([*weights, *grids], aliases).items()
         }
         all_tied = {p + a: p + b for p, each in candidates.items() for a, b in each.tied.items()}
         request = replace(request, given=_findable(request.given))
@@ -247,6 +248,13 @@ class Models:
             key: Trained.of(each, self.folders.get(key), own_values(key, values))
             for key, each in self.adapted.items()
         }
+
+
+def _aliases_of_quantized(model: Model, names: Collection[str]) -> dict[str, str]:
+    """Those that LoRA and `inspect` know them by."""
+    layers = layer_names(model, in_subgraphs=True) if names else None
+    spelled = layers.matrices | layers.kernels if layers else {}
+    return {name: text for text, name in spelled.items() if name in names and text != name}
 
 
 def _findable(given: Any) -> Any:

@@ -26,7 +26,9 @@ _NORMS_BY_FEATURE = ("LayerNormalization", "RMSNormalization")
 
 def sizes_of(x: Tensor) -> tuple[int, ...]:
     if x.static_shape is None:
-        raise UnsupportedError(f"the shape of '{x.name or 'a value'}' depends on the data")
+        raise UnsupportedError(
+            f"the shape of {repr(x.name) if x.name else 'a value'} depends on the data"
+        )
     return x.static_shape
 
 

@@ -11,7 +11,7 @@ from ..files.model import Model
 from ..graph.names import Patterns, as_list, matches, quoted, select, spellings
 from ..graph.stored import Stored
 from ..parameters.grids import Grid
-from ..parameters.weights import Weight, aliases_of
+from ..parameters.weights import Weight
 
 
 class Candidates(NamedTuple):
@@ -21,6 +21,7 @@ class Candidates(NamedTuple):
     weights: dict[str, Weight]
     tied: dict[str, str]
     grids: dict[str, Grid]
+    aliases: dict[str, str]  # of both kinds
 
 
 def choose_weights(
@@ -38,9 +39,9 @@ def choose_weights(
     weights: dict[str, Weight] = {}
     tables: dict[str, str] = {}
     scales: dict[str, str] = {}  # of each quantized weight
-    for prefix, (adapted, own, tied, grids) in models.items():
+    for prefix, (adapted, own, tied, grids, aliases) in models.items():
         scales |= {prefix + name: prefix + grid.scale_name for name, grid in grids.items()}
-        spelled = spellings(adapted.working.stored, aliases_of(own))
+        spelled = spellings(adapted.working.stored, aliases)
         known |= {prefix + text: prefix + name for text, name in spelled.items()}
         stored |= {prefix + name: data for name, data in adapted.working.stored.items()}
         weights |= {prefix + name: weight for name, weight in own.items()}

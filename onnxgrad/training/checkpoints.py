@@ -175,7 +175,7 @@ class Checkpoint:
                 )
             self._rescale_slots(state, scales, absent)
             state.started, state.waiting_statistics = dict(self.about.get("started", {})), None
-            state.is_assigned = True
+            state.assignments += 1
             state.step, state.batches, state.seed = self.step, self.batches, self.seed
             state.pending, state.counts = self.pending, self.counts
             state.specialized, state.pattern = self.specialized, self.pattern

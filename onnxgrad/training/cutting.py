@@ -61,7 +61,11 @@ class Cutter:
     def _proof(self, shapes: Shapes, training: bool, with_counts: bool = True) -> Cut:
         spec = self.spec
         first_sizes = ((spec.types[name].shape or (None,))[0] for name in spec.with_rows)
-        if self._step.objective.place and any(isinstance(size, int) for size in first_sizes):
+        if (
+            self._step.objective.place
+            and not spec.fixed_rows
+            and any(isinstance(size, int) for size in first_sizes)
+        ):
             return Cut(Trouble(Meeting.UNKNOWN, "a model whose batch size is fixed"), [])
         try:
             return rows_in_step(

@@ -49,6 +49,7 @@ class Fit:
     held_out: Dataset | None
     plan: Plan
     log: Log | None
+    mark: int  # what a checkpoint knows this call by
 
     def run(self, last_epoch: int) -> None:
         console, plan = Console(stderr=True), self.plan
@@ -59,7 +60,10 @@ class Fit:
             MofNCompleteColumn(),
             TimeRemainingColumn(),
         )
-        self._saved_at, self._saved_batches = time.monotonic(), self._run.state.batches
+        self._saved_at, self._saved = time.monotonic(), (self._run, self._run.state.batches)
+        if self.log and self._run.position.log_size != self.log.size:
+            self._run.position.log_size = self.log.size
+            self._checkpoint()  # or a run that is killed early would log its steps twice
         with unwinding_on_termination() if plan.checkpoint else contextlib.nullcontext():
             try:
                 while self._run.position.epoch < last_epoch and not self._is_out_of_patience:
@@ -70,7 +74,7 @@ class Fit:
                     self._finish_epoch()
             except BaseException as error:
                 # Steps are whole, so whatever went wrong, the state is sound.
-                if self._run.state.batches != self._saved_batches or isinstance(
+                if (self._run, self._run.state.batches) != self._saved or isinstance(
                     error, KeyboardInterrupt | NonFiniteError
                 ):
                     self._checkpoint()
@@ -99,14 +103,14 @@ class Fit:
         ):
             stepper = self._run.stepper_for(given)
             batch = stepper.spec.conformed(given)
+            # A callback belongs to its step: a run that resumed between them would skip it.
             with interrupts_deferred():
                 figures = {LOSS: stepper.take(batch), **stepper.metrics}
                 position.add_batch(figures, stepper.spec.rows(batch), stepper.spec.mass(batch))
                 place = {"step": stepper.state.batches, "epoch": position.epoch + 1}
-                entry = self._logged(place | figures | place)
+                is_changed = self._call(self.plan.on_step, self._logged(place | figures | place))
             text = f"loss {position.means[LOSS]:.4f}" + (speed.after(batch) if speed else "")
             bar.update(task, advance=1, description=f"{title}  {text}")
-            is_changed = self._call(self.plan.on_step, entry)
             overdue = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
             if is_changed or (stepper.state.batches % every == 0 if every else overdue):
                 self._checkpoint()
@@ -125,9 +129,9 @@ class Fit:
             position.epoch += 1
             position.start_epoch()
             self._judge(entry.get(f"val_{LOSS}", math.nan))
-        self._checkpoint()
-        if self._call(self.plan.on_epoch, entry):
             self._checkpoint()
+            if self._call(self.plan.on_epoch, entry):
+                self._checkpoint()
 
     def _judge(self, loss: float) -> None:
         run, position = self._run, self._run.position
@@ -135,8 +139,10 @@ class Fit:
             position.best_epoch, position.best_loss = position.epoch, loss
             if self.plan.keep_best:
                 run.best = {name: np.array(x) for name, x in run.state.values().items()}
-        if self._is_out_of_patience:
-            position.stopped.append(self.plan.mark(self.stages))
+        if self.plan.checkpoint and (
+            self._is_out_of_patience or position.epoch == self.plan.epochs
+        ):
+            position.finished.append([self.mark, position.epoch])
 
     def _logged(self, entry: dict[str, float]) -> dict[str, float]:
         if self.log:
@@ -152,7 +158,7 @@ class Fit:
 
     def _checkpoint(self) -> None:
         if self.plan.checkpoint:
-            self._saved_batches = self._run.state.batches
+            self._saved = self._run, self._run.state.batches
             if self._speaks:
                 self._run.save_checkpoint(Path(self.plan.checkpoint))
             self._saved_at = time.monotonic()

@@ -28,8 +28,9 @@ class Position:
     watched: list[Any] | None = None  # what the validation losses below were measured on
     best_epoch: int = 0
     best_loss: float | None = None
-    stopped: list[list[int]] = field(default_factory=list)  # the calls that ran out of patience
-    log_size: int = 0  # the bytes in the log by then
+    first_epoch: int = 0  # from which the best one is sought
+    finished: list[list[int]] = field(default_factory=list)  # each call's mark, and its last epoch
+    log_size: int | None = None  # the bytes in the log by then
     source: object = None  # its ready batches, which a checkpoint cannot hold
 
     def start_epoch(self) -> None:
@@ -53,7 +54,7 @@ class Position:
         return {LOSS: self.loss_sum / mass if mass else 0.0, **metrics}
 
     def forget_best(self) -> None:
-        self.best_epoch, self.best_loss = self.epoch, None
+        self.first_epoch, self.best_epoch, self.best_loss = self.epoch, self.epoch, None
 
 
 class History(list[dict[str, float]]):

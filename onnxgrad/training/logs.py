@@ -17,10 +17,14 @@ _MOST_LINE_BYTES = 1 << 20
 class Log:
     def __init__(self, path: Path) -> None:
         self._path = path
-        if path.exists() and path.stat().st_size:
+        if self.size:
             with path.open("rb") as file:
                 if "epoch" not in _parsed(file.readline(_MOST_LINE_BYTES)):
                     raise UsageError(f"{path} is not a log of `fit`: choose another path")
+
+    @property
+    def size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
 
     def add(self, entry: Mapping[str, float]) -> int:
         """Returns the file's new size. JSON has no NaN or infinity, so those are written as null."""
@@ -36,11 +40,11 @@ class Log:
 
         The lines stay unless they go on, one by one, from the checkpoint's step and epoch.
         """
-        if not (size and self._path.exists()):
+        if not self._path.exists():
             return
         with write_errors(self._path), self._path.open("rb+") as file:
-            file.seek(size - 1)
-            if file.read(1) != b"\n":
+            file.seek(max(size - 1, 0))
+            if size and file.read(1) != b"\n":
                 return
             for line in file:
                 entry = _parsed(line)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..data.batches import Batch
+from ..data.batches import Batch, BatchSpec
 from ..errors import DataError, UnsupportedError, UsageError, notify
 from ..graph.collecting import collector_paused
 from ..graph.types import INT64, Array
@@ -30,12 +30,20 @@ _MOST_SESSIONS = 4
 Program: TypeAlias = Callable[[Batch, int], list[Array]]
 
 
+def _fixed_rows_of_objective(spec: BatchSpec) -> int | None:
+    """Those of a model that the objective passes an array to."""
+    sizes = ((spec.types[name].shape or (None,))[0] for name in spec.with_rows)
+    return next((size for size in sizes if isinstance(size, int)), None) if spec.closed else None
+
+
 class PerSample:
     def __init__(self, stepper: Stepper) -> None:
         objective = stepper.step.objective
         only_loss = replace(objective, figures={LOSS: objective.figures[LOSS]})
         self._step = replace(stepper.step, objective=only_loss)  # rows may meet in a metric
         self._state, self._spec, self._threads = stepper.state, stepper.spec, stepper.threads
+        if size := _fixed_rows_of_objective(self._spec):
+            self._spec = replace(self._spec, fixed_rows=size, _last_fitting=[])
         self._cutter = Cutter(self._step, self._spec, stepper.group)
         self._programs: dict[object, tuple[int, Program]] = {}  # by the shapes of one row
         self._one_at_a_time = False

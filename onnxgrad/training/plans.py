@@ -11,9 +11,10 @@ from ..errors import UsageError, notify
 from ..files.loading import PathLike
 from ..files.outputs import real
 from .history import Position
-from .stages import Stages
 
 Callback: TypeAlias = Callable[[dict[str, float]], object]
+
+OR_START = "or_start"
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,16 @@ class Plan:
     on_epoch: Callback | None
     on_step: Callback | None
     patience: int | None
-    keep_best: bool
+    keep_best: bool | str
     log: PathLike | None
+    validation_split: float | None
 
-    def check(self, validates: bool) -> None:
+    def check(self, has_validation: bool) -> None:
+        if has_validation and self.validation_split is not None:
+            raise UsageError("give either validation or validation_split")
+        if self.keep_best not in (False, True, OR_START):
+            raise UsageError(f"keep_best is True, False or '{OR_START}', not {self.keep_best!r}")
+        validates = has_validation or self.validation_split is not None
         every, patience = self.checkpoint_every, self.patience
         if self.epochs < 0 or (every is not None and every < 1):
             raise UsageError("epochs cannot be negative, and checkpoint_every must be at least 1")
@@ -48,13 +55,5 @@ class Plan:
             notify("checkpoint_every has no effect without a checkpoint to write")
 
     def is_out_of_patience(self, position: Position) -> bool:
-        waited = position.epoch - position.best_epoch
+        waited = position.epoch - max(position.best_epoch, position.first_epoch)
         return self.patience is not None and waited >= max(self.patience, 1)
-
-    def mark(self, stages: Stages) -> list[int]:
-        """What tells this call from the program's others, when that is run again."""
-        return [
-            len(stages.asked),
-            int(self.epochs),
-            -1 if self.patience is None else int(self.patience),
-        ]

@@ -23,10 +23,10 @@ from ..graph.types import Array
 from ..language.decoding import Decoding
 from ..language.inputs import LABELS
 from ..language.next_token import default_arrays, refused_keys, trace_next_token
-from ..objectives.batch import Form
+from ..objectives.batch import Form, RowAxis
 from ..objectives.named import LossLike, as_losses, name_of, next_token_among
 from ..objectives.tracing import Objective, ObjectiveFunction, trace_function, trace_losses
-from ..objectives.weighting import SAMPLE_WEIGHT, RowAxis
+from ..objectives.weighting import SAMPLE_WEIGHT
 from ..optim.groups import Cohort, cohorts_of, optimizers_by_weight
 from ..optim.update import Update
 from ..runtime.providers import Provider

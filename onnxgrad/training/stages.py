@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import UsageError, notify
+from ..files.outputs import real
 from ..files.tensor_files import as_json
 from ..graph.names import Patterns, as_list
 from ..graph.types import Array
@@ -27,13 +29,14 @@ class Stages:
         # What this program has chosen outside `fit`. A checkpoint that has them all is ahead of it.
         self.asked: list[int] = []
         self._latest: dict[str, Any] = {}
+        self._end_of_fit: tuple[object, object] | None = None  # the checkpoint's place, and `_now`
 
     def choose(self, train: Patterns | None, freeze: Patterns | None) -> None:
         if self.is_fitting and self.run.settings.group.size > 1:
             raise UsageError("callbacks run on one rank only: call set_trainable between two fits")
         given = {"train": train, "freeze": freeze}
         request: dict[str, Any] = {k: None if x is None else as_list(x) for k, x in given.items()}
-        request |= {"exactly": None, "quantized": True}
+        request |= {"exactly": None, "quantized": True}  # a checkpoint may have set these
         self._choose(request)
         if self.is_fitting:
             self.run.position.stage = len(self.run.choices)
@@ -55,7 +58,7 @@ class Stages:
         """All that may differ from the files."""
         run, state = self.run, self.run.state
         run.check_weights()
-        is_changed = state.batches or state.is_assigned
+        is_changed = state.batches or state.assignments
         return run.resting | (
             with_tied_copies(state.values(), run.models.tied) if is_changed else {}
         )
@@ -65,7 +68,7 @@ class Stages:
         new = Run(old.models.again(values, **request), old.settings, old.state.seed, quiet=True)
         new.state.set_values(values)  # the files' own types may be narrower
         new.state.go_on_from(old.state)
-        new.state.is_assigned = bool(values)
+        new.state.assignments = int(bool(values))
         new.start(like=old)
         new.position, new.history, new.metadata = old.position, old.history, old.metadata
         new.choices, new.resting = old.choices, _left_out(new, values)
@@ -81,11 +84,27 @@ class Stages:
             self.run = self._successor(values, {})
         self.run.best = {}
 
+    @property
+    def _now(self) -> object:
+        return len(self.asked), self.run.state.batches, self.run.state.assignments
+
+    def note_end_of_fit(self, path: Path | None) -> None:
+        """`path` is a checkpoint that stands where that call ended."""
+        place = self.run.state.batches, self.run.position.epoch
+        self._end_of_fit = None if path is None else ((real(path), *place), self._now)
+
+    def has_moved_on_from(self, checkpoint: Checkpoint) -> bool:
+        """Whether the program has changed the run since a `fit` that left this checkpoint."""
+        place = real(checkpoint.path), checkpoint.batches, checkpoint.position.epoch
+        ended = self._end_of_fit
+        return ended is not None and ended[0] == place and ended[1] != self._now
+
     def load(self, checkpoint: Checkpoint) -> None:
         if self.is_fitting:
             raise UsageError("a callback cannot load a checkpoint while `fit` runs")
         self._load(checkpoint)
         self.asked, self._latest = checkpoint.choices, {}
+        self._end_of_fit = None
 
     def is_ahead_of(self, checkpoint: Checkpoint) -> bool:
         """Whether this program has made a choice that the checkpoint's run had not come to."""

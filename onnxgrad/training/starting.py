@@ -1,18 +1,35 @@
-"""What a call of `fit` does around its loop: it finds its place, and ends on the best epoch."""
+"""What a call of `fit` does around its loop: it finds its place, and ends on the best epoch.
+
+With a checkpoint that exists, the first of these cases applies:
+
+- The checkpoint lists this call as finished, so the program is being run again. It is loaded, and
+  nothing trains.
+- This trainer wrote it, and has been changed since, as by `set_weights`. It goes on as it is.
+- Otherwise it is loaded. A choice of weights that it has not come to stays in force.
+"""
 
 from __future__ import annotations
 
+import math
+import zlib
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..data.datasets import Dataset
 from ..errors import DataError, UsageError, notify
 from ..files.saving import check_writable
+from ..files.tensor_files import as_json
+from ..objectives.tracing import LOSS
 from .checkpoints import Checkpoint
 from .fitting import Fit
 from .history import History
 from .logs import Log
-from .plans import Plan
+from .plans import OR_START, Plan
+from .reading import check_images
 from .resuming import Course
+from .run import Run
 from .stages import Stages
 
 
@@ -26,26 +43,38 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
     with run.settings.group.failing_together():
         if plan.log is not None and run.settings.group.rank == 0:
             log = Log(check_writable(plan.log, run.models.files))
-    course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)
     first, saved = run.position.epoch if plan.checkpoint is None else 0, _saved_for(stages, plan)
-    if saved and _is_over(stages, plan, saved):
-        stages.resume(saved)
-        notify(f"{saved.path} has already done this part of the training, so nothing is left to do")
+    if plan.validation_split is not None:
+        dataset, held_out = dataset.split(plan.validation_split, (saved or run.state).seed)
+    course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)
+    watched = [course.run, held_out and held_out.mark]
+    mark = zlib.crc32(as_json([stages.asked, plan.epochs, plan.patience, course, watched]).encode())
+    if (
+        saved
+        and any(mark == own for own, _ in saved.position.finished)
+        and not stages.is_ahead_of(saved)
+    ):
+        _pass_over(stages, saved)
     else:
-        if saved:
-            course.check_resumable(saved, plan.epochs)
-            stages.resume(saved)
-        _take_up(stages, course, dataset, held_out, plan, is_resumed=saved is not None)
+        is_resumed = saved is not None and _resume(stages, course, saved, plan)
+        check_images(stages.run, dataset)
+        stages.run.metadata = stages.run.metadata | dataset.metadata
+        course.take_up(stages.run.position, dataset)
+        _start_watching(stages.run, held_out, plan, watched, is_resumed)
         position = stages.run.position
-        if log and saved and position.epoch < plan.epochs:
+        if log and is_resumed and position.log_size is not None and position.epoch < plan.epochs:
             log.go_back_to(position.log_size, stages.run.state.batches, position.epoch)
+        stages.note_end_of_fit(None)
         stages.is_fitting = True
         try:
-            Fit(stages, dataset, held_out, plan, log).run(first + plan.epochs)
+            Fit(stages, dataset, held_out, plan, log, mark).run(first + plan.epochs)
         finally:
             stages.is_fitting = False
     if plan.keep_best and stages.run.best:
         stages.go_back_to_best()
+    position = stages.run.position
+    is_at_the_end = position.finished[-1:] == [[mark, position.epoch]] and not position.batch
+    stages.note_end_of_fit(Path(plan.checkpoint) if plan.checkpoint and is_at_the_end else None)
     return History(dict(entry) for entry in stages.run.history[first:])
 
 
@@ -57,36 +86,43 @@ def _saved_for(stages: Stages, plan: Plan) -> Checkpoint | None:
     return Checkpoint.read(Path(plan.checkpoint)) if is_found else None
 
 
-def _is_over(stages: Stages, plan: Plan, saved: Checkpoint) -> bool:
-    """Whether the program is run again, and its checkpoint comes from after this call."""
-    if stages.is_ahead_of(saved):
+def _pass_over(stages: Stages, saved: Checkpoint) -> None:
+    if not stages.has_moved_on_from(saved):
+        stages.resume(saved)
+    notify(
+        f"{saved.path} has already trained {saved.position.epoch} epochs, so nothing is left to do"
+    )
+
+
+def _resume(stages: Stages, course: Course, saved: Checkpoint, plan: Plan) -> bool:
+    """Returns whether the checkpoint was loaded."""
+    course.check_resumable(saved, plan.epochs)
+    if stages.has_moved_on_from(saved):
         return False
-    is_later_stage = len(saved.choices) > len(stages.asked)
-    has_stopped = plan.mark(stages) in saved.position.stopped
-    return has_stopped or (is_later_stage and saved.position.epoch >= plan.epochs)
+    stages.resume(saved)
+    return True
 
 
-def _take_up(
-    stages: Stages,
-    course: Course,
-    dataset: Dataset,
-    held_out: Dataset | None,
-    plan: Plan,
-    is_resumed: bool,
+def _start_watching(
+    run: Run, held_out: Dataset | None, plan: Plan, watched: list[Any], is_resumed: bool
 ) -> None:
-    """The search for the best epoch goes on only with the same weights and validation data."""
-    run, position = stages.run, stages.run.position
-    course.take_up(position, dataset)
-    run.metadata = run.metadata | dataset.metadata
-    watched = [course.run["losses"], held_out and held_out.mark]
+    """The search for the best epoch goes on only with the same weights, loss and data."""
+    position = run.position
     is_same = is_resumed and (position.stage, position.watched) == (len(run.choices), watched)
     if is_same and plan.keep_best and position.best_loss is not None and not run.best:
         notify("the checkpoint has not kept its best epoch, so keep_best looks only at later ones")
         is_same = False
-    if not is_same:
-        position.forget_best()
     if not (is_same and plan.keep_best):
         run.best = {}
+    if not is_same:
+        earlier = position.best_epoch, position.best_loss
+        position.forget_best()
+        if plan.keep_best == OR_START and held_out:
+            loss = run.evaluate(held_out)[LOSS]
+            if math.isclose(loss, earlier[1] or math.nan, rel_tol=1e-5):  # it went back to that
+                position.best_epoch = earlier[0]
+            position.best_loss = loss if math.isfinite(loss) else None
+            run.best = {name: np.array(x) for name, x in run.state.values().items()}
     position.stage, position.watched = len(run.choices), watched
     if plan.is_out_of_patience(position) and position.epoch < plan.epochs:
         notify("the checkpoint's run has stopped early: give it more patience to go on")

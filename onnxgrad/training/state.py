@@ -120,7 +120,7 @@ class State:
         self.seed = seed
         self.step = 0  # updates made
         self.started: dict[str, int] = {}  # the `step` at which a weight began to train, if not 0
-        self.is_assigned = False  # whether values were put in from outside
+        self.assignments = 0  # how often values were put in from outside
         self.batches = 0  # batches seen, which is what noise depends on
         # The running statistics that the latest `gradients` would leave, and `batches` at that time.
         self.waiting_statistics: tuple[int, Array] | None = None
@@ -188,7 +188,7 @@ class State:
         return self.layout.read(self.weights) | self.statistics_layout.read(self.statistics)
 
     def set_values(self, some: Mapping[str, Array]) -> None:
-        self.is_assigned, self.waiting_statistics = True, None
+        self.assignments, self.waiting_statistics = self.assignments + 1, None
         for layout, buffer in (
             (self.layout, self.weights),
             (self.statistics_layout, self.statistics),

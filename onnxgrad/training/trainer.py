@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -40,7 +40,7 @@ from .group import group_for
 from .history import History
 from .plans import Callback, Plan
 from .profiling import profile_step
-from .reading import Reader
+from .reading import as_batches, checked_dataset, datasets_for_fit
 from .run import Run, Settings
 from .stages import Stages
 from .starting import fit
@@ -115,7 +115,7 @@ class Trainer(Exclusive):
             other != (run.origin, random_seed) for other in group.gather((run.origin, random_seed))
         ):
             raise UsageError("all ranks must have the same model, options and random_seed")
-        self._stages, self._reader = Stages(run.start()), Reader()
+        self._stages = Stages(run.start())
 
     @property
     def _run(self) -> Run:
@@ -208,7 +208,7 @@ class Trainer(Exclusive):
         on_step: Callback | None = None,
         validation_split: float | None = None,
         patience: int | None = None,
-        keep_best: bool = False,
+        keep_best: bool | Literal["or_start"] = False,
         log: PathLike | None = None,
     ) -> History:
         """Train for `epochs` more epochs, and return their history.
@@ -218,7 +218,8 @@ class Trainer(Exclusive):
         `checkpoint_every` batches.
 
         It stops once the validation loss has not fallen for `patience` epochs, and with
-        `keep_best` it ends on the weights for which that was lowest.
+        `keep_best` it ends on the weights for which that was lowest. With "or_start", those that
+        the call began with compete too.
         """
         plan = Plan(
             epochs,
@@ -232,15 +233,15 @@ class Trainer(Exclusive):
             patience,
             keep_best,
             log,
+            validation_split,
         )
-        plan.check(validates=validation is not None or validation_split is not None)
-        sets = self._reader.for_fit(self._run, data, validation, validation_split, batch_size)
-        return fit(self._stages, *sets, plan)
+        plan.check(has_validation=validation is not None)
+        return fit(self._stages, *datasets_for_fit(self._run, data, validation, batch_size), plan)
 
     @exclusive
     def evaluate(self, data: Any, batch_size: int = USUAL_BATCH_SIZE) -> dict[str, float]:
         """The mean `loss` with Dropout off, and the metrics or a classifier's `accuracy`."""
-        return self._run.evaluate(self._reader.dataset(self._run, data, batch_size))
+        return self._run.evaluate(checked_dataset(self._run, data, batch_size))
 
     @exclusive
     def predict(
@@ -255,9 +256,7 @@ class Trainer(Exclusive):
         if model is None and ALONE not in keys:
             each = {key: self.predict(inputs, batch_size, model=key) for key in keys}
             return {prefix_of(key) + name: y for key in keys for name, y in each[key].items()}
-        return self._run.predictor(model or ALONE).run(
-            *self._reader.for_batches(inputs, batch_size)
-        )
+        return self._run.predictor(model or ALONE).run(*as_batches(self._run, inputs, batch_size))
 
     @exclusive
     def generate(
@@ -280,7 +279,7 @@ class Trainer(Exclusive):
     @exclusive
     def profile(self, data: Any, batch_size: int | None = None) -> list[Timing]:
         """The time of one step by operator, on a batch or the first batch of a data set."""
-        data, batch_size = self._reader.for_batches(data, batch_size)
+        data, batch_size = as_batches(self._run, data, batch_size)
         given = data if batch_size is None else next(self._run.dataset(data, batch_size).batches())
         stepper = self._run.stepper_for(given)
         return profile_step(stepper, stepper.spec.conformed(given))
@@ -313,7 +312,11 @@ class Trainer(Exclusive):
             raise UsageError("an adapter file serves one model: use `save` for a dict of them")
         self._run.check_weights()
         if self._group.rank == 0:
-            parts = models.adapted[ALONE], models.folders.get(ALONE), self._run.state.values()
+            parts = (
+                models.adapted[ALONE],
+                models.folders.get(ALONE),
+                self._run.resting | self._run.state.values(),
+            )
             save_adapter(*parts, path, base)
 
     @exclusive

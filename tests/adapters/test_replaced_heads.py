@@ -121,6 +121,21 @@ def test_the_new_layer_trains_on_cross_entropy_and_the_old_one_is_gone(tail, tmp
     np.testing.assert_allclose(trainer.predict({"x": X})["y"], expected, atol=1e-5)
 
 
+def test_onnxruntimes_own_rounding_nodes_go_too(tmp_path):
+    rounding = QDQ.replace("= ", "= com.microsoft.")
+    trainer = replacing(classifier(f"z = Gemm(h, W, b) {rounding}", domains={"com.microsoft": 1}))
+    w, h = trainer.weights, np.tanh(X @ STORED["V"])
+    got = run(saved(trainer, tmp_path), x=X)["y"]
+    np.testing.assert_allclose(got, h @ w["head.weight"] + w["head.bias"], atol=1e-5)
+
+
+def test_scores_of_one_pixel_take_plain_labels():
+    model = classifier("i = Reshape(h, image) y = Conv(i, K, b)", "float[N, 7, 1, 1] y")
+    scores, labels = softmax(run(model, x=X)["y"][:, :, 0, 0]), np.arange(len(X)) % 7
+    loss = Trainer(model).evaluate({"x": X, "target": labels})["loss"]
+    assert loss == pytest.approx(-np.log(scores[np.arange(len(X)), labels]).mean(), 1e-5)
+
+
 def test_a_layer_that_computes_in_integers(tmp_path):
     tail = "u = QuantizeLinear(h, step, zero) q = QLinearMatMul(u, step, zero, bytes, step, zero, step, zero)"
     trainer = replacing(classifier(f"{tail} y = DequantizeLinear(q, step, zero)"), freeze="V")

@@ -237,6 +237,22 @@ def test_a_trainer_takes_a_folder_as_it_takes_arrays(folder, file, goal):
     assert on_images.evaluate(str(folder))["loss"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_plain_path_is_read_as_the_training_images_were(folder, tmp_path):
+    trainer = Trainer(model(), optimizer=SGD(0.1))
+    trainer.fit(Images(folder, mean=0.5, std=0.25, flip=True), 1)
+    trainer.save(tmp_path / "pets.onnx")
+    expected = ((PLANES - 0.5) / 0.25).reshape(10, -1) @ trainer.weights["W"]
+    reopened = Trainer(tmp_path / "pets.onnx")
+    for each in (trainer, reopened):
+        np.testing.assert_allclose(each.predict(folder)["y"], expected, atol=1e-4)
+    (folder / "cat").rename(folder / "fox")
+    for refused in (trainer.fit, trainer.evaluate, reopened.evaluate):
+        with pytest.raises(DataError, match="those of the training had"):
+            refused(folder)
+    with pytest.warns(Notice, match="classes .* become"):
+        reopened.fit(folder, 1)
+
+
 def test_two_folders_are_no_and_yes_for_one_logit(folder):
     trainer = Trainer(model(7), "bce_with_logits", head=Head(1, replace=True))
     z = trainer.predict(folder, 4)["y"].ravel()

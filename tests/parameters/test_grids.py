@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from onnxgrad import SGD, Trainer, UsageError, apply_state
+from onnxgrad.files.tensor_files import read_tensors, write_tensors
 
 from ..models import initializers, regression
 from ..support import assert_close, normal, parse, run, run_folder
@@ -123,3 +124,47 @@ def test_integers_that_something_else_reads_are_refused():
     )
     with pytest.raises(UsageError, match="nothing reads but DequantizeLinear"):
         Trainer(model, "mse", train="q")
+
+
+def test_int8_activations_that_the_backward_pass_reshapes(tmp_path):
+    """onnxruntime's optimizer makes an invalid graph of these, unless they are dequantized by hand."""
+    levels, x, target = (
+        (normal(2, 3, 3, 3) * 30).astype(np.int8),
+        normal(4, 3, 5, 5),
+        normal(4, 2, 3, 3),
+    )
+    model = parse(
+        """g (float[n, 3, 5, 5] x) => (float[n, 2, 3, 3] y) {
+            q = QuantizeLinear(x, step, zero) h = DequantizeLinear(q, step, zero)
+            w = DequantizeLinear("conv.weight_quantized", scale) y = Conv(h, w) }""",
+        17,
+        **{"conv.weight_quantized": levels},
+        step=np.float32(0.05),
+        zero=np.int8(3),
+        scale=np.float32(0.01),
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(np.rint(x / 0.05) * 0.05, (3, 3), (2, 3))
+    error = np.einsum("ncxyij,fcij->nfxy", windows, levels * 0.01) - target
+    expected = levels * 0.01 - np.einsum("ncxyij,nfxy->fcij", windows, error) * 2 / error.size
+    trainer, batch = Trainer(model, "mse", SGD(1), train="*.weight"), {"x": x, "target": target}
+    trainer.export(tmp_path)
+    trainer.step(batch)
+    for weights in (trainer.weights, run_folder(tmp_path, [batch])[1]):
+        assert_close(weights["conv.weight_quantized"], expected, 1e-5)
+
+
+def test_a_checkpoint_from_when_globs_passed_over_integers_goes_on_without_them(tmp_path):
+    model = parse(
+        """g (float[n, 4] x) => (float[n, 3] y) {
+            w = DequantizeLinear(q, scale) p = MatMul(x, w) y = Add(p, bias) }""",
+        q=(normal(4, 3) * 9).astype(np.int8),
+        scale=np.float32(0.1),
+        bias=normal(3),
+    )
+    Trainer(model, "mse", train="bias").save_checkpoint(tmp_path / "c")
+    tensors, about = read_tensors(tmp_path / "c")
+    del about["choices"], about["checksum"]
+    write_tensors(tmp_path / "c", tensors, about)
+    trainer = Trainer(model, "mse", train="*")
+    trainer.load_checkpoint(tmp_path / "c")
+    assert list(trainer.weights) == ["bias"]

@@ -257,3 +257,11 @@ def test_sample_weights_and_too_many_rows_are_refused(monkeypatch):
     monkeypatch.setattr("onnxgrad.training.per_sample.MOST_BYTES", 1000)
     with pytest.raises(DataError, match="past the limit"):
         trainer.gradients(regression(), per_sample=True)
+
+
+def test_an_objective_on_a_model_of_fixed_batch_size(batched):
+    def objective(op, model, batch):
+        return losses.mse(model(batch["x"])["y"], batch["target"])
+
+    gradients = Trainer(mlp(8), objective=objective).gradients(regression(), per_sample=True)[1]
+    assert_same_weights(gradients, by_hand(regression())[1], 1e-5)

@@ -1,6 +1,7 @@
 """`set_trainable`, and the options of `fit` that a resumed run must repeat exactly."""
 
 import json
+import signal
 
 import numpy as np
 import onnx
@@ -293,6 +294,91 @@ def test_a_run_that_stopped_early_stays_stopped_until_it_gets_more_patience(tmp_
     assert len(fit(20, 4)) == 5
 
 
+def test_the_start_of_a_second_stage_may_stay_the_best():
+    trainer = Trainer(mlp(), "mse", SGD(lambda done: 0.1 if done < 2 else 3))
+    trainer.fit(BATCHES[0], 2, validation=BATCHES[0], keep_best=True)
+    best = trainer.weights
+    history = trainer.fit(BATCHES[0], 9, validation=BATCHES[0], patience=2, keep_best="or_start")
+    assert len(history) == 2 and trainer.best_epoch == 2
+    assert_same_weights(trainer.weights, best)
+
+
+def test_ctrl_c_in_a_step_still_lets_its_callback_unfreeze(tmp_path):
+    def fit(interrupt):
+        def rate(done):
+            if interrupt and done == 1:
+                signal.raise_signal(signal.SIGINT)
+            return 0.1
+
+        trainer = Trainer(mlp(), "mse", SGD(rate), train="b2")
+        trainer.fit(
+            BATCHES,
+            1,
+            checkpoint=tmp_path / "c",
+            on_step=lambda entry: entry["step"] == 2 and trainer.set_trainable(),
+        )
+        return trainer
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(interrupt=True)
+    assert len(fit(interrupt=False).weights) == 4
+
+
+def test_a_checkpoint_that_stopped_early_does_not_swallow_other_data(tmp_path):
+    def fit(batch):
+        return Trainer(mlp(), "mse", SGD(0)).fit(
+            batch, 9, validation=BATCHES[0], patience=1, checkpoint=tmp_path / "c"
+        )
+
+    assert len(fit(BATCHES[1])) == 2
+    with pytest.warns(Notice, match="trained with other data"):
+        assert len(fit(BATCHES[2])) == 4
+
+
+def test_a_change_between_two_fits_is_made_once_however_often_the_program_runs(tmp_path):
+    def program(checkpoint, crash_at=None):
+        def on_step(entry):
+            if entry["step"] == crash_at:
+                raise Crash
+
+        trainer = Trainer(mlp(), "mse", SGD(0.1))
+        trainer.fit(BATCHES, 1, checkpoint=checkpoint)
+        trainer.set_weights({"b2": trainer.weights["b2"] + 100})
+        trainer.fit(BATCHES, 2 if checkpoint else 1, checkpoint=checkpoint, on_step=on_step)
+        return trainer.weights
+
+    with pytest.raises(Crash):
+        program(tmp_path / "c", crash_at=8)
+    for _ in range(2):
+        assert_same_weights(program(tmp_path / "c"), program(None))
+
+
+def test_a_run_that_is_killed_at_once_logs_its_steps_once(tmp_path):
+    options, kept = {"log": tmp_path / "log", "checkpoint": tmp_path / "c"}, []
+    Trainer(mlp(), "mse").fit(
+        BATCHES, 1, on_step=lambda _: kept.append(options["checkpoint"].read_bytes()), **options
+    )
+    whole = options["log"].read_text()
+    options["checkpoint"].write_bytes(kept[0])
+    Trainer(mlp(), "mse").fit(BATCHES, 1, **options)
+    assert options["log"].read_text() == whole
+
+
+def test_a_resumed_split_holds_out_the_checkpoints_rows(tmp_path):
+    options = {"validation_split": 0.25, "batch_size": 6}
+    Trainer(mlp(), random_seed=5).fit(TRAINING, 1, checkpoint=tmp_path / "c", **options)
+    resumed = Trainer(mlp()).fit(TRAINING, 2, checkpoint=tmp_path / "c", **options)
+    assert resumed == Trainer(mlp(), random_seed=5).fit(TRAINING, 2, **options)
+
+
+def test_an_adapter_file_cannot_hold_a_weight_that_trained_earlier(tmp_path):
+    trainer = Trainer(mlp(), "mse", lora=LoRA("w1", 2), train="b2")
+    trainer.step(BATCHES[0])
+    trainer.set_trainable()
+    with pytest.raises(UsageError, match="cannot hold 'b2'"):
+        trainer.save_adapter(tmp_path / "a.onnx_adapter")
+
+
 def test_the_flags_do_what_the_calls_do(cli, tmp_path):
     onnx.save(mlp(), tmp_path / "m.onnx"), np.savez(tmp_path / "d.npz", **TRAINING)
     flags = "--loss cross_entropy --head 3 --epochs 4 --unfreeze-after 2 --validation-split 0.25"
@@ -310,6 +396,6 @@ def test_the_flags_do_what_the_calls_do(cli, tmp_path):
     trainer = Trainer(mlp(), head=Head(3), train=[])
     trainer.fit(TRAINING, 2, validation_split=0.25, keep_best=True)
     trainer.set_trainable()
-    trainer.fit(TRAINING, 2, validation_split=0.25, keep_best=True)
+    trainer.fit(TRAINING, 2, validation_split=0.25, keep_best="or_start")
     assert_same_weights(initializers(tmp_path / "o.onnx"), saved(trainer, tmp_path))
     assert len((tmp_path / "log").read_text().splitlines()) == 8
