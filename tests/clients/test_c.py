@@ -311,6 +311,7 @@ BAD_BATCHES = {
     "lacks 'x'": {"target": GOOD["target"]},
     "'%s%n', which is not an input": GOOD | {"%s%n": floats(1)},
     "'w1', which is not an input": GOOD | {"w1": normal(4, 5)},
+    "'x' is empty": classification(0),
     "'x' twice": [*GOOD.items(), ("x", GOOD["x"])],
     r"'x' is float64 \[8, 4\], not float32 \[\?, 4\]": GOOD | {"x": GOOD["x"].astype(float)},
     r"'x' is float32 \[32\]": GOOD | {"x": GOOD["x"].ravel()},
@@ -346,6 +347,16 @@ def test_a_tensor_whose_bytes_do_not_fit_is_refused(library, code, shape, data, 
         with refused("BATCH", f"'x' {pattern}"):
             add(library, batch, "x", code, shape, data)
         assert library.onnxgrad_tensors_count(batch) == 0
+
+
+def test_an_input_after_the_first_may_be_empty(opened, tmp_path):
+    model = parse(
+        """g (float[n, 4] x, float[past, 4] cache) => (float[m, 3] y) {
+            all = Concat<axis=0>(cache, x) y = MatMul(all, w) }""",
+        w=normal(4, 3),
+    )
+    Trainer(model, "mse").export(tmp_path)
+    assert opened(tmp_path).predict({"x": normal(2, 4), "cache": normal(0, 4)})["y"].shape == (2, 3)
 
 
 def test_ids_and_labels_out_of_range_are_refused_by_name(opened, tmp_path):

@@ -35,12 +35,17 @@ onnxgrad_status og_check_batch(const onnxgrad_tensors *batch, const onnxgrad_ten
         if (og_find(batch, name) != &batch->items[i])
             return FAIL(BATCH, "the batch holds '%s' twice", name);
     }
+    bool has_rows = false;
     for (int32_t i = 0; i < inputs->count; i++) {
         const onnxgrad_tensor *wanted = &inputs->items[i], *given = og_find(batch, wanted->name);
         if (!given) return FAIL(BATCH, "the batch lacks '%s'", wanted->name);
         if (!og_fits(given, wanted))
             return FAIL(BATCH, "'%s' is %s, not %s", given->name, og_describe(given).text,
                         og_describe(wanted).text);
+        // Without rows, a loss is 0 and some kernels hang. A later input, such as a cache, may be
+        // empty.
+        if (!has_rows && !given->bytes) return FAIL(BATCH, "'%s' is empty", given->name);
+        has_rows |= given->rank > 0;
         TRY(check_limit(given, json_object_get(manifest->limits, given->name)));
     }
     return ONNXGRAD_OK;
