@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-webgpu test-gpu test-oldest web docs benchmark
+.PHONY: demo test test-webgpu test-gpu test-oldest web c docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/onnxgrad demo
 
-test: $(VENV)/.dev
+# A client's tests are skipped where the tool that installs its dependencies is missing.
+CLIENTS := $(if $(shell command -v npm),web) $(if $(shell command -v micromamba),c)
+test: $(VENV)/.dev $(CLIENTS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -26,9 +28,18 @@ test-oldest:
 	.venv-oldest/bin/pip install -q $(OLDEST)
 	.venv-oldest/bin/pytest -q -n 2 -m "not gpu"
 
-# Installs onnxruntime-web, so that `make test` also runs the JavaScript examples.
-web:
-	cd examples/web && npm ci --ignore-scripts --no-audit --no-fund
+web: clients/js/dist/index.js
+c: $(VENV)/c
+
+clients/js/dist/index.js: clients/js/node_modules/.package-lock.json $(wildcard clients/js/src/*)
+	cd clients/js && npm run build
+
+clients/js/node_modules/.package-lock.json: clients/js/package-lock.json
+	cd clients/js && npm ci --ignore-scripts --no-audit --no-fund
+
+$(VENV)/c: | $(VENV)/.runtime
+	micromamba create --quiet --yes --prefix $@ --channel conda-forge \
+		"onnxruntime-cpp=*=*cpu" jansson zlib
 
 docs: $(VENV)/.runtime
 	$(BIN)/python docs/build_operators.py

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from ..convert.exporting import Interface, export, interface_of
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.names import Names
-from ..graph.types import FLOAT64, INT64, Array, Type
+from ..graph.types import INT64, Array, Type
 from ..graph.values import Tensor
 from ..kernels.expanding import expand_when_needed
 from ..kernels.layouts import Operators
@@ -60,7 +60,8 @@ def exported(
     updates = {weight: cohort.update for cohort in step.cohorts for weight in cohort.weights}
     successors: dict[str, Tensor] = {}
     for weight, g in gradients.items():
-        update = updates[weight]
+        # A browser's WebGPU build has no float64, not even on the CPU.
+        update = replace(updates[weight], scalar_type=step.dtype)
         own = {slot: names.claim(f"{weight}.{slot}") for slot in update.optimizer.slots}
         for slot, name in own.items():
             interface.inputs[name], state[name] = (
@@ -95,7 +96,7 @@ def exported(
         lower(op, interface.outputs.values(), Operators.STANDARD)
     prediction, own_inputs = _prediction(step, indices)
     graphs = {
-        TRAIN: _finished(op, interface, step, indices),
+        TRAIN: _finished(op, interface, step, indices, [count, rate]),
         EVAL: _evaluation(step, figures, indices),
         PREDICT: prediction,
     }
@@ -114,10 +115,12 @@ def _indices_of(step: Step) -> Indices:
     return indices
 
 
-def _finished(op: Builder, interface: Interface, step: Step, indices: Indices) -> Model:
+def _finished(
+    op: Builder, interface: Interface, step: Step, indices: Indices, scalars: Sequence[Tensor] = ()
+) -> Model:
     suit_any_provider(op, interface.outputs.values())
     expand_when_needed(op, interface.outputs.values())
-    mark_for_webgpu(op, interface.outputs.values(), indices)
+    mark_for_webgpu(op, interface.outputs.values(), indices, scalars)
     return export(op, interface, _source(step))
 
 
@@ -125,7 +128,7 @@ def _rate_of(op: Builder, given: Tensor, first: float, own: float) -> Tensor:
     """A client that changes `learning_rate` changes each group's rate in proportion."""
     if own == first:
         return given
-    return op.cast(given, FLOAT64) * (own / first) if first else op.constant(own, FLOAT64)
+    return given * (own / first) if first else op.constant(own, given.dtype)
 
 
 def _names_in_use(step: Step, graph: StepGraph) -> Names:

@@ -30,10 +30,17 @@ WEIGHTS = "weights"
 
 
 class Clock(NamedTuple):
-    """Float64 scalars, since 1 - beta^t loses most digits of a float32."""
+    """Scalars of one type, in which an update works out its coefficients."""
 
     lr: Tensor
     number: Tensor  # 1 for the first update
+
+    def warmth(self, op: Builder, beta: float) -> Tensor:
+        """1 - beta^number, which as it is written would lose most digits of a float32."""
+        if self.number.dtype == FLOAT64 or not beta:
+            return 1 - op.Pow(op.constant(beta, self.number.dtype), self.number)
+        half = op.Tanh(self.number * (-math.log(beta) / 2))
+        return 2 * half / (1 + half)
 
 
 @dataclass(frozen=True)
@@ -96,9 +103,8 @@ class Optimizer(abc.ABC):
             return self.lr.lr
         return float(self.lr(done) if callable(self.lr) else self.lr)
 
-    def clock(self, op: Builder, learning_rate: Tensor, step: Tensor, start: int) -> Clock:
+    def clock(self, op: Builder, lr: Tensor, done: Tensor, start: int) -> Clock:
         """A schedule counts all updates, and a weight only those since its `start`."""
-        lr, done = op.cast(learning_rate, FLOAT64), op.cast(step, FLOAT64)
         lr = lr * self.lr.factor(op, done) if isinstance(self.lr, Schedule) else lr
         return Clock(lr, done + (1 - start))
 
@@ -199,11 +205,11 @@ class Adam(Optimizer):
         new = {"gradient_sum": first, "square_sum": second}
         if self.amsgrad:
             second = new["square_peak"] = op.Max(old["square_peak"], second)
-        to_mean = (1 - beta1) / (1 - op.Pow(op.constant(beta1, FLOAT64), clock.number))
-        to_root = op.Sqrt((1 - beta2) / (1 - op.Pow(op.constant(beta2, FLOAT64), clock.number)))
+        to_mean = (1 - beta1) / clock.warmth(op, beta1)
+        to_root = op.Sqrt((1 - beta2) / clock.warmth(op, beta2))
         eps, size = (
             op.cast(x / to_root, w.dtype)
-            for x in (op.constant(self.eps, FLOAT64), clock.lr * to_mean)
+            for x in (op.constant(self.eps, clock.lr.dtype), clock.lr * to_mean)
         )
         return w - first / (op.Sqrt(second) + eps) * size, new
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..graph.builder import Builder
-from ..graph.types import FLOAT64
+from ..graph.types import FLOAT64, DType
 from ..graph.values import Tensor
 from .optimizers import Optimizer
 
@@ -27,6 +27,7 @@ class Update:
     optimizer: Optimizer
     clip_norm: float | None
     start: int = 0  # the updates that were made before these weights began to train
+    scalar_type: DType = FLOAT64
 
     def __call__(self, op: Builder, old: Mapping[str, Tensor], given: Scalars) -> dict[str, Tensor]:
         """The successors of the weight and of each slot in `old`, which also holds the gradient.
@@ -34,9 +35,10 @@ class Update:
         It is elementwise, so `old` may be one tensor's, all tensors' as one vector, or a piece.
         """
         g = old[GRADIENT]
+        done, rate = (op.cast(x, self.scalar_type) for x in (given.step, given.rate))
         if self.clip_norm is not None:
-            factor = op.Min(self.clip_norm / (op.cast(given.norm, FLOAT64) + 1e-6), 1)
+            factor = op.Min(self.clip_norm / (op.cast(given.norm, self.scalar_type) + 1e-6), 1)
             g = g * op.cast(factor, g.dtype)
-        clock = self.optimizer.clock(op, given.rate, given.step, self.start)
+        clock = self.optimizer.clock(op, rate, done, self.start)
         w, slots = self.optimizer.update(op, old[WEIGHT], g, old, clock)
         return {WEIGHT: w, **slots}

@@ -29,7 +29,6 @@ from ..models import (
 )
 from ..support import floats, normal, parse, run, run_folder
 from .js_client import IN_CHROMIUM, PACKAGE, JsError, needs_chromium, needs_package, started
-from .narrowing import narrow_scalars
 
 pytestmark = needs_package
 
@@ -124,8 +123,6 @@ def trained(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_as_python_does(js, case, trained, tmp_path):
     (model, batch, _), (folder, expected, last_loss, outputs) = CASES[case], trained(case)
-    if js.runtime == "webgpu":
-        narrow_scalars(folder := shutil.copytree(folder, tmp_path / "narrow"))
     trainer = js.open(folder)
     np.testing.assert_allclose(losses_of(trainer, [batch] * 4), expected, atol=1e-4)
     assert trainer.stepCount() == 4
@@ -286,6 +283,7 @@ BAD_BATCHES = {
     r"'x' must have shape \[n, 4\], not \[8, 3\]": BATCH | {"x": X[:, :3]},
     "'x' has 0 values": BATCH
     | {"x": {"data": {"$array": "Float32Array", "base64": ""}, "dims": [1, 4]}},
+    "'x' is empty": {"x": X[:0], "target": TARGET[:0]},
     "is an object": None,
 }
 

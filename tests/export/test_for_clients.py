@@ -11,8 +11,17 @@ from safetensors.numpy import load_file, save_file
 import onnxgrad
 from onnxgrad import AdamW, Head, LoRA, Trainer, losses
 
-from ..models import classification, language_model, mlp, noisy_mlp, regression, tokens
+from ..models import (
+    assert_same_weights,
+    classification,
+    language_model,
+    mlp,
+    noisy_mlp,
+    regression,
+    tokens,
+)
 from ..support import floats, normal, parse, run, run_folder
+from ..training.by_numpy import Reference
 
 GRAPHS = ("train.onnx", "eval.onnx", "predict.onnx")
 
@@ -198,3 +207,17 @@ def test_apply_refuses_a_clients_state_that_does_not_match_its_checksum(tmp_path
     save_file(state | {"b2": floats(1, 2, 4)}, tmp_path / "state", {"crc32": str(total)})
     with pytest.raises(onnxgrad.DataError, match="damaged"):
         onnxgrad.apply_state(mlp(), tmp_path / "state", tmp_path / "out.onnx")
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.99999), (0.0, 0.999)])
+def test_the_update_needs_no_float64_and_keeps_its_digits(tmp_path, betas):
+    rate = onnxgrad.Schedule(0.1, 2, "cosine", 9)
+    Trainer(mlp(), "mse", AdamW(rate, betas), clip_norm=1e3).export(tmp_path)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "train.onnx")).graph
+    assert onnx.TensorProto.DOUBLE not in {x.type.tensor_type.elem_type for x in graph.value_info}
+    reference = Reference()
+    for lr in (0.05, 0.1, 0.1):
+        for name, g in reference.gradients(regression()).items():
+            reference.adamw(name, g, lr, betas=betas)
+    state = run_folder(tmp_path, [regression()] * 3)[1]
+    assert_same_weights({name: state[name] for name in reference.weights}, reference.weights, 3e-6)

@@ -72,11 +72,15 @@ export function feedsOf(
   limits: Record<string, Limit> = {},
 ): Tensors {
   const feeds: Tensors = new Map();
+  let hasRows = false;
   for (const [name, entry] of batch) {
     const input = inputs[name];
     if (!input) throw new OnnxgradError("FORMAT", `the graph has no tensor input '${name}'`);
     checkType(name, entry, input.dtype);
     checkShape(name, entry, input);
+    // Without rows, a loss is 0 and some kernels hang. A later input, such as a cache, may be empty.
+    if (!hasRows && !entry.data.length) throw refuse(`'${name}' is empty`);
+    hasRows ||= entry.dims.length > 0;
     const tensor = Array.isArray(entry.data)
       ? new ort.Tensor("string", entry.data as string[], entry.dims)
       : tensorOf(ort, input.dtype as NumberType, entry.data, entry.dims);
