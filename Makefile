@@ -2,14 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-webgpu test-gpu test-oldest web c docs benchmark
+.PHONY: demo setup test test-webgpu test-gpu test-oldest web c docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/onnxgrad demo
 
 # A client's tests are skipped where the tool that installs its dependencies is missing.
 CLIENTS := $(if $(shell command -v npm),web) $(if $(shell command -v micromamba),c)
-test: $(VENV)/.dev $(CLIENTS)
+setup: $(VENV)/.dev $(CLIENTS)
+
+test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
