@@ -18,7 +18,7 @@ shards = [{name: x[:1400][owners == k] for name, x in digits.items()} for k in r
 sizes = np.bincount(owners)
 
 server, *clients = (
-    onnxgrad.Trainer(bundled / "digits.onnx", "cross_entropy", onnxgrad.SGD(0.1))
+    onnxgrad.Trainer(bundled / "digits.onnx", "cross_entropy", onnxgrad.SGD(0.1), threads=1)
     for _ in range(1 + CLIENTS)
 )
 print(f"held-out accuracy before: {server.evaluate(held_out)['accuracy']:.1%}")

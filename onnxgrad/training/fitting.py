@@ -49,7 +49,6 @@ class Fit:
     held_out: Dataset | None
     plan: Plan
     log: Log | None
-    mark: int  # what a checkpoint knows this call by
 
     def run(self, last_epoch: int) -> None:
         console, plan = Console(stderr=True), self.plan
@@ -139,10 +138,12 @@ class Fit:
             position.best_epoch, position.best_loss = position.epoch, loss
             if self.plan.keep_best:
                 run.best = {name: np.array(x) for name, x in run.state.values().items()}
-        if self.plan.checkpoint and (
-            self._is_out_of_patience or position.epoch == self.plan.epochs
+        if (
+            self.plan.checkpoint
+            and position.call is not None
+            and (self._is_out_of_patience or position.epoch == self.plan.epochs)
         ):
-            position.finished.append([self.mark, position.epoch])
+            position.finished.append(position.call)
 
     def _logged(self, entry: dict[str, float]) -> dict[str, float]:
         if self.log:

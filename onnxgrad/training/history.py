@@ -29,7 +29,8 @@ class Position:
     best_epoch: int = 0
     best_loss: float | None = None
     first_epoch: int = 0  # from which the best one is sought
-    finished: list[list[int]] = field(default_factory=list)  # each call's mark, and its last epoch
+    call: int | None = None  # a mark of the latest call of `fit`
+    finished: list[int] = field(default_factory=list)  # those of the calls that came to their end
     log_size: int | None = None  # the bytes in the log by then
     source: object = None  # its ready batches, which a checkpoint cannot hold
 

@@ -49,11 +49,7 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
     course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)
     watched = [course.run, held_out and held_out.mark]
     mark = zlib.crc32(as_json([stages.asked, plan.epochs, plan.patience, course, watched]).encode())
-    if (
-        saved
-        and any(mark == own for own, _ in saved.position.finished)
-        and not stages.is_ahead_of(saved)
-    ):
+    if saved and mark in saved.position.finished and not stages.is_ahead_of(saved):
         _pass_over(stages, saved)
     else:
         is_resumed = saved is not None and _resume(stages, course, saved, plan)
@@ -62,18 +58,19 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         course.take_up(stages.run.position, dataset)
         _start_watching(stages.run, held_out, plan, watched, is_resumed)
         position = stages.run.position
+        position.call = mark
         if log and is_resumed and position.log_size is not None and position.epoch < plan.epochs:
             log.go_back_to(position.log_size, stages.run.state.batches, position.epoch)
         stages.note_end_of_fit(None)
         stages.is_fitting = True
         try:
-            Fit(stages, dataset, held_out, plan, log, mark).run(first + plan.epochs)
+            Fit(stages, dataset, held_out, plan, log).run(first + plan.epochs)
         finally:
             stages.is_fitting = False
     if plan.keep_best and stages.run.best:
         stages.go_back_to_best()
     position = stages.run.position
-    is_at_the_end = position.finished[-1:] == [[mark, position.epoch]] and not position.batch
+    is_at_the_end = position.call == mark and mark in position.finished
     stages.note_end_of_fit(Path(plan.checkpoint) if plan.checkpoint and is_at_the_end else None)
     return History(dict(entry) for entry in stages.run.history[first:])
 

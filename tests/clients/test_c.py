@@ -34,6 +34,7 @@ from ..models import (
 )
 from ..support import floats, normal, parse, run, run_folder
 from .c_binding import HANDLE, STRING, CError, CTrainer, Tensor, add, listed, load
+from .js_client import needs_package, started
 
 ROOT = Path(__file__).parent.parent.parent
 SOURCE, RELEASED = ROOT / "clients/c", ROOT / "tests/formats/1"
@@ -256,6 +257,22 @@ def test_the_rate_can_be_changed(opened, tmp_path):
             client.learning_rate = rate
     for _ in range(3):
         assert client.step(regression())[0] == pytest.approx(trainer.step(regression()), rel=1e-5)
+
+
+@needs_package
+def test_it_and_the_npm_package_take_turns_on_one_state(opened, folder):
+    python, batch, state = (
+        Trainer(mlp(), "cross_entropy", AdamW(0.1)),
+        classification(),
+        folder / "state",
+    )
+    with started("node") as js:
+        ours, theirs = opened(folder), js.open(folder)
+        for _ in range(2):
+            assert ours.step(batch)[0] == pytest.approx(python.step(batch), abs=1e-5)
+            ours.save_state(state), theirs.restoreState(state)
+            assert theirs.step(batch)["loss"] == pytest.approx(python.step(batch), abs=1e-5)
+            theirs.saveState(state), ours.restore_state(state)
 
 
 def test_a_restored_run_goes_on_exactly(opened, folder):
