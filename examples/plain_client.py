@@ -23,13 +23,15 @@ def train(folder: Path, data: dict[str, np.ndarray]) -> list[float]:
     state = load_file(folder / "state.safetensors")
     session = ort.InferenceSession(folder / "train.onnx")
     types = {x.name: TYPES.get(x.type, x.type[7:-1]) for x in session.get_inputs()}
-    outputs, losses = [manifest["loss"], *manifest["state"].values()], []
+    norm = manifest.get("gradient_norm", manifest["loss"])  # an early export has none
+    outputs, losses = [output.name for output in session.get_outputs()], []
     for start in range(0, len(data[manifest["batch"][0]]), BATCH_SIZE):
         batch = {n: data[n][start : start + BATCH_SIZE].astype(types[n]) for n in manifest["batch"]}
-        loss, *successors = session.run(outputs, batch | state)
-        if not np.isfinite(loss):
-            sys.exit(f"the loss became {loss}")
-        state.update(zip(manifest["state"], successors, strict=True))
+        results = dict(zip(outputs, session.run(outputs, batch | state), strict=True))
+        loss = results[manifest["loss"]]
+        if not np.isfinite([loss, results[norm]]).all():
+            sys.exit(f"the loss ({loss}) or its gradient is not finite")
+        state.update({name: results[output] for name, output in manifest["state"].items()})
         losses.append(float(loss))
     save_file(state, folder / "trained.safetensors")
     return losses

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from onnxgrad import Trainer, losses
+
 from .support import normal, parse
 
 DIGITS = Path(__file__).parent.parent / "models" / "digits.onnx"
@@ -82,6 +84,18 @@ def tokens(rows=4, length=5):
     ids = np.random.default_rng(0).integers(7, size=(rows, length))
     mask = np.arange(length) <= np.arange(rows)[:, None]
     return {"ids": ids, "attention_mask": mask.astype(np.int64), "target": (ids + 1) % 7}
+
+
+def with_unknown_words():
+    """A trainer and a batch. Its objective takes ids that the model itself does not."""
+
+    def objective(op, model, batch):
+        ids = op.Where(batch["ids"] < 7, batch["ids"], 0)
+        return losses.cross_entropy(model(ids, batch["attention_mask"])["scores"], batch["target"])
+
+    return Trainer(language_model(), objective=objective), tokens() | {
+        "ids": tokens()["ids"] * 0 + 7
+    }
 
 
 def initializers(model):

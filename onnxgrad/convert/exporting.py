@@ -144,6 +144,14 @@ class _Writer:
                 proto = node_proto(node, inputs, outputs, self._write_body)
             proto.name = self._node_names.claim(node.name)
             graph.node.append(proto)
+            if node.op_type == "GroupQueryAttention":
+                self._state_ranks(graph, node.inputs[1:3])
+
+    def _state_ranks(self, graph: onnx.GraphProto, values: Sequence[Tensor | None]) -> None:
+        """onnxruntime 1.24 takes keys whose shape it cannot infer to be packed into the queries."""
+        for x in values:
+            if x is not None and x.node and x.shape is not None:
+                graph.value_info.add(name=self.name_of(x), type=type_to_proto(x.type))
 
     def _output_name(self, node: Node, y: Tensor) -> str:
         if y.node is not node:  # this output was replaced, and another is still needed

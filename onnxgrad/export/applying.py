@@ -167,6 +167,7 @@ def _weights_among(tensors: Mapping[str, Array], model: Model, path: Path) -> di
         trains = stored[name].dtype in FLOATS or (name in grids and array.dtype in FLOATS)
         if array.shape != stored[name].shape or not trains:
             raise DataError(f"{path}: '{name}' has shape {array.shape}, not {stored[name].shape}")
-        if not np.isfinite(array).all():
+        is_as_in_the_file = np.isinf(array) & (array == stored[name].numpy())  # as in a mask
+        if not (np.isfinite(array) | is_as_in_the_file).all():
             raise DataError(f"{path}: '{name}' holds NaN or infinity, so training diverged")
     return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import onnx
 
 from ..files.model import Model
 from ..graph.builder import Builder
+from ..graph.tracer import MOST_CONSTANT_ELEMENTS
 from ..graph.types import dtype_of
 from ..graph.values import Node, Tensor, ancestors, with_nested
 from ..kernels.webgpu_forms import has_a_fault
@@ -39,6 +41,13 @@ def _described(name: str, of: onnx.TypeProto) -> dict[str, Any]:
         "dtype": "string" if dtype.kind == "O" else dtype.name,
         "shape": sizes if tensor.HasField("shape") else None,
     }
+
+
+def mark_of(model: Model) -> int:
+    """Of its nodes and constants, so that two exports with other graphs have other manifests."""
+    constants = (x for x in model.data if x.size <= MOST_CONSTANT_ELEMENTS)
+    settings = b"".join(x.to_proto().SerializeToString() for x in constants)
+    return zlib.crc32(settings, zlib.crc32(model.proto.SerializeToString()))
 
 
 class Indices:

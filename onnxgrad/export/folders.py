@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import zlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -50,14 +51,17 @@ def write_folder(
     """Write the whole export or nothing, and leave the folder's other files alone."""
     if any(callable(each.lr) for each in (optimizer, *(c.update.optimizer for c in step.cohorts))):
         raise UsageError("a Python function cannot be exported as the rate: use onnxgrad.Schedule")
+    # Each group's rate is a multiple of this one, which therefore is 0 only if all are.
+    rate = optimizer.rate_after(0) or max(c.update.optimizer.rate_after(0) for c in step.cohorts)
+    # Adam's sums mean something else with other betas, so a client refuses such a state.
+    scales = {name: c.update.optimizer.slot_scales for c in step.cohorts for name in c.weights}
+    origin = {**origin, "betas_crc32": zlib.crc32(json.dumps(scales, sort_keys=True).encode())}
     inputs = {file for network in step.networks.values() for file in network.model.files}
 
     def write(place: Path) -> None:
         replaced = _replaced_manifest(place, inputs, shared_weights)
         earlier = _earlier_states(place, replaced)
-        graphs, arrays, manifest = exported(
-            step, values, slots, steps_made, optimizer.rate_after(0)
-        )
+        graphs, arrays, manifest = exported(step, values, slots, steps_made, rate)
         files: dict[str, Model | Callable[[Path], object]] = dict(graphs)
         if shared_weights:
             pointing, write_data = with_shared_data(list(graphs.values()), WEIGHTS)

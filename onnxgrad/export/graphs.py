@@ -25,7 +25,7 @@ from ..kernels.portable import suit_any_provider
 from ..objectives.tracing import LOSS
 from ..optim.update import GRADIENT, WEIGHT, Scalars
 from ..step.graph import Step, StepGraph
-from .describing import Indices, described, kept_off_webgpu, mark_for_webgpu
+from .describing import Indices, described, kept_off_webgpu, mark_for_webgpu, mark_of
 from .manifests import EVAL, PREDICT, TRAIN
 
 
@@ -70,9 +70,7 @@ def exported(
             )
         own[WEIGHT] = weight
         old = {role: interface.inputs[name] for role, name in own.items()}
-        scalars = given._replace(
-            rate=_rate_of(op, rate, first_rate, update.optimizer.rate_after(0))
-        )
+        scalars = given._replace(rate=_rate_of(rate, first_rate, update.optimizer.rate_after(0)))
         new = graph.updated(update, old | {GRADIENT: g}, scalars)
         successors |= {own[role]: y for role, y in new.items()}
 
@@ -94,7 +92,7 @@ def exported(
     } | ({"metrics": metrics} if metrics else {})
     if step.device == "cpu":
         lower(op, interface.outputs.values(), Operators.STANDARD)
-    prediction, own_inputs = _prediction(step, indices)
+    prediction, of_prediction = _prediction(step)
     graphs = {
         TRAIN: _finished(op, interface, step, indices, [count, rate]),
         EVAL: _evaluation(step, figures, indices),
@@ -102,8 +100,9 @@ def exported(
     }
     manifest |= {
         "inputs": described(graphs[TRAIN], graph.batch),
-        "predict": {"inputs": described(prediction, own_inputs), "outputs": prediction.outputs},
+        "predict": of_prediction,
         "limits": indices.limits,
+        "graph_crc32": mark_of(graphs[TRAIN]),
         "webgpu_cpu_nodes": {file: kept_off_webgpu(model) for file, model in graphs.items()},
     }
     return Exported(graphs, state, manifest)
@@ -124,11 +123,9 @@ def _finished(
     return export(op, interface, _source(step))
 
 
-def _rate_of(op: Builder, given: Tensor, first: float, own: float) -> Tensor:
+def _rate_of(given: Tensor, first: float, own: float) -> Tensor:
     """A client that changes `learning_rate` changes each group's rate in proportion."""
-    if own == first:
-        return given
-    return given * (own / first) if first else op.constant(own, given.dtype)
+    return given if own == first else given * (own / first)
 
 
 def _names_in_use(step: Step, graph: StepGraph) -> Names:
@@ -151,7 +148,7 @@ def _evaluation(step: Step, figures: Mapping[str, str], indices: Indices) -> Mod
     return _finished(graph.op, graph.interface, step, indices)
 
 
-def _prediction(step: Step, indices: Indices) -> tuple[Model, list[str]]:
+def _prediction(step: Step) -> tuple[Model, dict[str, Any]]:
     """As `Trainer.predict`: several models share an input of one name, unless its types differ."""
     op, interface = Builder(), Interface()
     engine, networks = Engine(op, device=step.device, quiet=True), step.networks.values()
@@ -171,11 +168,16 @@ def _prediction(step: Step, indices: Indices) -> tuple[Model, list[str]]:
             full = public.get(name, network.prefix + name)
             interface.declared[full] = onnx.ValueInfoProto(name=full, type=entry.type)
         weights |= bound.state
-    own_inputs = list(interface.inputs)
+    own_inputs, indices = list(interface.inputs), Indices(())
     indices.add(op, interface.inputs, interface.outputs.values())
     interface.inputs |= weights
     interface.declared = {n: x for n, x in interface.declared.items() if n not in weights}
-    return _finished(op, interface, step, indices), own_inputs
+    model = _finished(op, interface, step, indices)
+    return model, {
+        "inputs": described(model, own_inputs),
+        "outputs": model.outputs,
+        "limits": indices.limits,
+    }
 
 
 def _source(step: Step) -> Model:

@@ -59,7 +59,7 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         _start_watching(stages.run, held_out, plan, watched, is_resumed)
         position = stages.run.position
         position.call = mark
-        if log and is_resumed and position.log_size is not None and position.epoch < plan.epochs:
+        if log and saved and position.log_size is not None and position.epoch < plan.epochs:
             log.go_back_to(position.log_size, stages.run.state.batches, position.epoch)
         stages.note_end_of_fit(None)
         stages.is_fitting = True

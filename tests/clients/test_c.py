@@ -31,6 +31,7 @@ from ..models import (
     noisy_mlp,
     regression,
     tokens,
+    with_unknown_words,
 )
 from ..support import floats, normal, parse, run, run_folder
 from .c_binding import HANDLE, STRING, CError, CTrainer, Tensor, add, listed, load
@@ -257,6 +258,24 @@ def test_the_rate_can_be_changed(opened, tmp_path):
             client.learning_rate = rate
     for _ in range(3):
         assert client.step(regression())[0] == pytest.approx(trainer.step(regression()), rel=1e-5)
+
+
+def test_state_of_other_betas_is_refused(opened, folder, tmp_path):
+    Trainer(mlp(), "cross_entropy", AdamW(0.1, (0.5, 0.999))).export(tmp_path / "other")
+    with refused("STATE", "'betas_crc32' differs"):
+        opened(folder).restore_state(tmp_path / "other" / STATE)
+
+
+def test_an_objective_has_its_own_limits(opened, tmp_path):
+    python, batch = with_unknown_words()
+    python.export(tmp_path, batch)
+    client = opened(tmp_path)
+    assert client.step(batch)[0] == pytest.approx(python.step(batch), 1e-5)
+    with refused("BATCH", "'ids' holds 7"):
+        client.predict(batch)
+    for call in (client.step, client.evaluate):
+        with refused("BATCH", "label"):
+            call(batch | {"target": batch["target"] + 7})
 
 
 @needs_package

@@ -26,6 +26,7 @@ from ..models import (
     noisy_mlp,
     regression,
     tokens,
+    with_unknown_words,
 )
 from ..support import floats, normal, parse, run, run_folder
 from .js_client import IN_CHROMIUM, PACKAGE, JsError, needs_chromium, needs_package, started
@@ -201,10 +202,9 @@ def test_data_files_are_fetched_once_and_when_needed(js, kind, with_data_files):
     assert_same_weights(trainer.predict(BATCH), outputs, 1e-5)
     trainer.close()
     files = sorted(file.name for file in (root / kind).iterdir())
-    assert (
-        sorted(js.site.requests[root / kind]) == files
-        and len(files) == {"shared": 6, "apart": 8}[kind]
-    )
+    assert len(files) == {"shared": 6, "apart": 8}[kind]
+    # The manifest is read again with each graph.
+    assert sorted(js.site.requests[root / kind]) == sorted([*files, *["manifest.json"] * 3])
 
 
 @on("node", "wasm")
@@ -240,16 +240,18 @@ def test_metrics_and_the_checks_in_a_graph(js, tmp_path):
     batch, python = regression(), Trainer(mlp(), objective=with_a_metric, optimizer=SGD(0.1))
     python.export(tmp_path, batch)
     trainer = js.open(tmp_path)
-    for again in (False, True):
+
+    def check_a_step():
         expected = python.evaluate(batch)
         for figures in (trainer.evaluate(batch), trainer.step(batch)):
             assert {"loss": figures["loss"], **figures["metrics"]} == pytest.approx(expected, 1e-4)
         python.step(batch)
-        if again:
-            break
-        for call in (trainer.evaluate, trainer.step):
-            with refused("BATCH: 'target' does not have the shape of the prediction$"):
-                call(batch | {"target": batch["target"][:1]})
+
+    check_a_step()
+    for call in (trainer.evaluate, trainer.step):
+        with refused("BATCH: 'target' does not have the shape of the prediction$"):
+            call(batch | {"target": batch["target"][:1]})
+    check_a_step()
     assert trainer.stepCount() == 2
     trainer.close()
 
@@ -328,6 +330,10 @@ def test_a_step_that_is_not_finite_changes_nothing(js, tmp_path):
         with refused("NON_FINITE: .*'w'"):
             trainer.step({"x": floats(1e6)})
         assert load(trainer.saveState())["w"] == load(before)["w"]
+    else:
+        trainer.step({"x": floats(1e6)})
+        with refused("NON_FINITE: 'w' has become"):
+            trainer.saveState()
     trainer.close()
 
 
@@ -341,6 +347,38 @@ def test_a_weight_that_was_infinite_may_stay_so(js, tmp_path):
     trainer.step({"x": normal(3, 2)})
     trainer.restoreState(state := trainer.saveState())
     assert load(state)["w"][0] < 1 and load(state)["w"][1] == -np.inf
+    (tmp_path / "state").write_bytes(state)
+    onnxgrad.apply_state(model, tmp_path / "state", tmp_path / "applied.onnx")
+    assert_same_weights(initializers(tmp_path / "applied.onnx"), {"w": load(state)["w"]})
+
+
+def test_a_folder_that_was_exported_again_is_refused(js, tmp_path):
+    Trainer(mlp()).export(tmp_path)
+    trainer = js.open(tmp_path)
+    trainer.predict(BATCH)
+    Trainer(mlp(), onnxgrad.Loss("cross_entropy", label_smoothing=0.5)).export(tmp_path)
+    with refused("IO: the folder has been replaced"):
+        trainer.step(BATCH)
+
+
+def test_state_of_other_betas_is_refused(js, tmp_path):
+    for beta in (0.5, 0.9):
+        Trainer(mlp(), optimizer=AdamW(betas=(beta, 0.999))).export(tmp_path / str(beta))
+    with refused("STATE: .*'betas_crc32' differs"):
+        js.open(tmp_path / "0.9").restoreState(js.open(tmp_path / "0.5").saveState())
+
+
+@on("node", "wasm")
+def test_an_objective_has_its_own_limits(js, tmp_path):
+    python, batch = with_unknown_words()
+    python.export(tmp_path, batch)
+    trainer = js.open(tmp_path)
+    assert trainer.step(batch)["loss"] == pytest.approx(python.step(batch), 1e-5)
+    with refused("BATCH: 'ids' holds 7"):
+        trainer.predict(batch)
+    for call in (trainer.step, trainer.evaluate):
+        with refused("BATCH: .*label"):
+            call(batch | {"target": batch["target"] + 7})
 
 
 @on("node", "webgpu")

@@ -64,10 +64,8 @@ def test_predict_answers_as_the_applied_model_does(model, batch, options, shared
     trainer.save(tmp_path / "saved.onnx", inference=True)
     inputs = {name: batch[name] for name in manifest_of(tmp_path)["predict"]["inputs"]}
     got, expected = predicted(tmp_path, state, **inputs), run(tmp_path / "saved.onnx", **inputs)
-    assert (
-        "target" not in inputs
-        and list(got) == list(expected) == manifest_of(tmp_path)["predict"]["outputs"]
-    )
+    assert "target" not in inputs
+    assert list(got) == list(expected) == manifest_of(tmp_path)["predict"]["outputs"]
     for name, y in expected.items():
         assert got[name].dtype == y.dtype
         np.testing.assert_allclose(got[name], y, atol=1e-2 if y.dtype == np.float16 else 1e-4)

@@ -69,6 +69,7 @@ def test_a_group_may_have_a_momentum_or_a_function_that_the_others_lack():
 def test_an_export_of_a_base_rate_of_zero_still_trains_its_groups(tmp_path):
     Trainer(mlp(), "mse", SGD(0, groups=[{"weights": "w2", "lr": 0.5}])).export(tmp_path)
     state, reference = run_folder(tmp_path, BATCHES[:1])[1], Reference()
+    assert state["learning_rate"] == 0.5
     reference.sgd("w2", reference.gradients(BATCHES[0])["w2"], 0.5)
     assert_same_weights({name: state[name] for name in OPTIONS}, reference.weights, 1e-6)
 

@@ -364,6 +364,19 @@ def test_a_run_that_is_killed_at_once_logs_its_steps_once(tmp_path):
     assert options["log"].read_text() == whole
 
 
+def test_a_run_that_is_killed_as_a_stage_begins_logs_its_steps_once(tmp_path):
+    options, kept = {"log": tmp_path / "log", "checkpoint": tmp_path / "c"}, []
+    for _ in range(2):
+        trainer = Trainer(mlp(), "mse", train="b2")
+        trainer.fit(BATCHES, 1, **options)
+        between = options["checkpoint"].read_bytes()
+        trainer.set_trainable()
+        trainer.fit(BATCHES, 2, **options)
+        kept.append(options["log"].read_text())
+        options["checkpoint"].write_bytes(between)
+    assert kept[0] == kept[1]
+
+
 def test_a_resumed_split_holds_out_the_checkpoints_rows(tmp_path):
     options = {"validation_split": 0.25, "batch_size": 6}
     Trainer(mlp(), random_seed=5).fit(TRAINING, 1, checkpoint=tmp_path / "c", **options)

@@ -11,7 +11,7 @@ static bool is_listed(json_t *names, const char *name) {
     return false;
 }
 
-// onnxruntime would take a negative id to count from the end.
+// onnxruntime's own message would not name the input.
 static onnxgrad_status check_limit(const onnxgrad_tensor *tensor, json_t *limit) {
     if (!limit || tensor->type == ONNXGRAD_STRING) return ONNXGRAD_OK;
     double least = 0, most = 0, ignored = NAN;
@@ -27,7 +27,7 @@ static onnxgrad_status check_limit(const onnxgrad_tensor *tensor, json_t *limit)
 }
 
 onnxgrad_status og_check_batch(const onnxgrad_tensors *batch, const onnxgrad_tensors *inputs,
-                               const og_manifest *manifest) {
+                               json_t *limits, const og_manifest *manifest) {
     for (int32_t i = 0; i < batch->count; i++) {
         const char *name = batch->items[i].name;
         if (!og_find(inputs, name) && !is_listed(manifest->batch, name))
@@ -46,7 +46,7 @@ onnxgrad_status og_check_batch(const onnxgrad_tensors *batch, const onnxgrad_ten
         // empty.
         if (!has_rows && !given->bytes) return FAIL(BATCH, "'%s' is empty", given->name);
         has_rows |= given->rank > 0;
-        TRY(check_limit(given, json_object_get(manifest->limits, given->name)));
+        TRY(check_limit(given, json_object_get(limits, given->name)));
     }
     return ONNXGRAD_OK;
 }

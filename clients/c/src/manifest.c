@@ -56,6 +56,7 @@ static const char *malformed_key(const og_manifest *m) {
     if (m->predict_inputs &&
         !(is_object_of(m->predict_inputs, is_input) && is_list_of_names(m->predict_outputs)))
         return "predict";
+    if (m->predict_limits && !is_object_of(m->predict_limits, is_limit)) return "predict";
     return NULL;
 }
 
@@ -82,11 +83,12 @@ static onnxgrad_status read_from(const char *path, og_manifest *m) {
     if (!m->root) return FAIL(FORMAT, "%s is not JSON: %s", path, error.text);
     TRY(og_check_format(path, json_integer_value(json_object_get(m->root, "format"))));
     if (json_unpack_ex(m->root, &error, 0,
-                       "{s:o, s:o, s:o, s:s, s:s, s?o, s?o, s?o, s?{s:o, s:o}, s?s, s?s}",  //
-                       "batch", &m->batch, "state", &m->state, "weights", &m->weights,      //
-                       "loss", &m->loss, "learning_rate", &m->learning_rate,                //
-                       "metrics", &m->metrics, "limits", &m->limits, "inputs", &m->inputs,  //
+                       "{s:o, s:o, s:o, s:s, s:s, s?o, s?o, s?o, s?{s:o, s:o, s?o}, s?s, s?s}",  //
+                       "batch", &m->batch, "state", &m->state, "weights", &m->weights,           //
+                       "loss", &m->loss, "learning_rate", &m->learning_rate,                     //
+                       "metrics", &m->metrics, "limits", &m->limits, "inputs", &m->inputs,       //
                        "predict", "inputs", &m->predict_inputs, "outputs", &m->predict_outputs,
+                       "limits", &m->predict_limits,  //
                        "gradient_norm", &m->gradient_norm, "shared_weights", &m->shared_weights))
         return FAIL(FORMAT, "%s is not the manifest of an export: %s", path, error.text);
     const char *key = malformed_key(m);

@@ -12,7 +12,7 @@ typedef struct {
     json_t *root, *batch, *state, *weights;
     const char *loss, *learning_rate;
     // Each of these is NULL in some exports.
-    json_t *metrics, *limits, *inputs, *predict_inputs, *predict_outputs;
+    json_t *metrics, *limits, *inputs, *predict_inputs, *predict_outputs, *predict_limits;
     const char *gradient_norm, *shared_weights;
 } og_manifest;
 

@@ -25,7 +25,8 @@ static onnxgrad_status prepare(call *c, onnxgrad_trainer *trainer, og_purpose pu
     const og_manifest *manifest = &trainer->manifest;
     const og_state *state = &trainer->state;
     TRY(og_batch_inputs(trainer, purpose, &c->inputs));
-    TRY(og_check_batch(batch, &c->inputs, manifest));
+    json_t *limits = purpose == OG_PREDICT ? manifest->predict_limits : manifest->limits;
+    TRY(og_check_batch(batch, &c->inputs, limits, manifest));
     TRY(og_start(trainer, purpose));
     size_t held =
         purpose == OG_TRAIN ? (size_t)state->tensors.count : json_array_size(manifest->weights);

@@ -11,14 +11,20 @@ onnxgrad_status og_start_runtime(OrtEnv **environment) {
     return ORT(CreateEnv(ORT_LOGGING_LEVEL_ERROR, "onnxgrad", environment));
 }
 
-// A graph's own check fails in a node called "onnxgrad says: <text>.", perhaps with a number added.
+// A graph's own check fails in a node whose name holds "onnxgrad says: <text>.", and after that no
+// other full stop.
 static onnxgrad_status explain(const char *message) {
-    const char *start = strstr(message, "Name:'" COMPLAINT);
-    const char *end = start ? strstr(start, "' Status Message") : NULL;
-    if (!end) return FAIL(RUNTIME, "onnxruntime failed: %s", message);
-    start += strlen("Name:'" COMPLAINT);
-    while (end > start && *--end != '.') continue;
-    return FAIL(BATCH, "%.*s", (int)(end - start), start);
+    const char *name = strstr(message, "Name:'");
+    const char *end = name ? strstr(name, "' Status Message") : NULL;
+    const char *start = end ? strstr(name, COMPLAINT) : NULL;
+    if (start && start < end) {
+        start += strlen(COMPLAINT);
+        while (end > start && *--end != '.') continue;
+        return FAIL(BATCH, "%.*s", (int)(end - start), start);
+    }
+    if (strstr(message, "out of data bounds") || strstr(message, "Out of range value in index"))
+        return FAIL(BATCH, "the batch holds a label or an index that is out of range: %s", message);
+    return FAIL(RUNTIME, "onnxruntime failed: %s", message);
 }
 
 onnxgrad_status og_status_of(OrtStatus *error) {

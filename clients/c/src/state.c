@@ -10,9 +10,9 @@
 #include "safetensors.h"
 
 // The manifest's keys that `onnxgrad apply` looks for. The first few must agree with a state's.
-static const char *const ORIGIN[] = {"model", "adaptation", "optimizer",
+static const char *const ORIGIN[] = {"model", "adaptation", "optimizer", "betas_crc32",
                                      "tied",  "rules",      "metadata"};
-enum { COMPARED = 3 };
+enum { COMPARED = 4 };
 
 typedef struct {
     char text[11];
@@ -50,7 +50,7 @@ static onnxgrad_status check_origin(const char *path, json_t *about, json_t *man
     for (size_t i = 0; i < COMPARED; i++) {
         json_t *own = json_object_get(about, ORIGIN[i]);
         json_t *wanted = json_object_get(manifest, ORIGIN[i]);
-        if ((own || wanted) && !json_equal(own, wanted))
+        if (own && wanted && !json_equal(own, wanted))
             return FAIL(STATE, "%s is the state of another export: its '%s' differs", path,
                         ORIGIN[i]);
     }

@@ -5,7 +5,8 @@ import { attempt, OnnxgradError } from "./errors.js";
 import { explainedLoad, explainedRun } from "./failures.js";
 import { type Folder, requireFile } from "./files.js";
 import { contentsOf } from "./graph-contents.js";
-import type { Input, Manifest } from "./manifest.js";
+import { isSame } from "./json.js";
+import { type Input, type Manifest, readManifest } from "./manifest.js";
 import type { State } from "./state.js";
 import type { Runtime, Tensors } from "./tensors.js";
 import { Turns } from "./turns.js";
@@ -90,14 +91,23 @@ export class Graphs {
     const graph = await this.folder.read(file);
     const { dataFiles, reshapes } = contentsOf(graph, file);
     const create = await this.#creator(file, graph, dataFiles);
-    const start = (options: InferenceSession.SessionOptions) =>
-      runtimeTurns.take(() => create({ ...QUIET, ...options }));
+    const start = async (options: InferenceSession.SessionOptions) => {
+      await this.#requireSameExport();
+      return runtimeTurns.take(() => create({ ...QUIET, ...options }));
+    };
     if (!this.onWebGpu) return { reshapes, session: await start({ executionProviders: ["cpu"] }) };
 
     const cpuNodes = this.manifest.webgpu_cpu_nodes?.[file];
     if (!cpuNodes) throw new OnnxgradError("FORMAT", `'webgpu_cpu_nodes' lacks ${file}`);
     const kept = file === "train.onnx" ? outputsOnDevice(this.manifest, this.state.tensors) : [];
     return { reshapes, session: await startOnWebGpu(start, cpuNodes, kept) };
+  }
+
+  /** After a new export, the graph that was just read may hold another model. */
+  async #requireSameExport(): Promise<void> {
+    if (isSame(await readManifest(this.folder), this.manifest)) return;
+    this.#sharedWeights = undefined;
+    throw new OnnxgradError("IO", "the folder has been replaced since it was opened");
   }
 
   async #creator(

@@ -35,7 +35,7 @@ export interface Manifest {
   learning_rate: string;
   metrics?: Record<string, string>;
   inputs?: Record<string, Input>;
-  predict?: { inputs: Record<string, Input>; outputs: string[] };
+  predict?: { inputs: Record<string, Input>; outputs: string[]; limits?: Record<string, Limit> };
   gradient_norm?: string;
   limits?: Record<string, Limit>;
   webgpu_cpu_nodes?: Record<string, string[]>;
@@ -47,6 +47,7 @@ const isNumber: Check = (value) => typeof value === "number";
 const isShape = listOf((size) => isSize(size) || isText(size));
 const areInputs = recordOf(fields({ dtype: isText, shape: (s) => s === null || isShape(s) }));
 const isLimit = fields({ least: isNumber, most: isNumber, ignored: (c) => isNumber(c ?? 0) });
+const areLimits = optional(recordOf(isLimit));
 
 const KEYS: Record<string, Check> = {
   format: (value) => value === FORMAT,
@@ -57,9 +58,9 @@ const KEYS: Record<string, Check> = {
   learning_rate: isText,
   metrics: optional(recordOf(isText)),
   inputs: optional(areInputs),
-  predict: optional(fields({ inputs: areInputs, outputs: listOf(isText) })),
+  predict: optional(fields({ inputs: areInputs, outputs: listOf(isText), limits: areLimits })),
   gradient_norm: optional(isText),
-  limits: optional(recordOf(isLimit)),
+  limits: areLimits,
   webgpu_cpu_nodes: optional(recordOf(listOf(isText))),
   shared_weights: optional(isText),
 };

@@ -6,7 +6,7 @@ import { isSame, parseRecord } from "./json.js";
 import { FORMAT, type Manifest, refuseNewer } from "./manifest.js";
 import { decode, encode, type Stored, type TensorFile } from "./safetensors.js";
 
-const IDENTITY = ["model", "adaptation", "optimizer"];
+const IDENTITY = ["model", "adaptation", "optimizer", "betas_crc32"];
 
 export function readState(bytes: Uint8Array, what: string, manifest: Manifest): TensorFile {
   const refuse = (reason: string) => new OnnxgradError("STATE", `${what} ${reason}`);
@@ -18,7 +18,9 @@ export function readState(bytes: Uint8Array, what: string, manifest: Manifest): 
   if (metadata.crc32 !== undefined && metadata.crc32 !== checksumOf(tensors)) {
     throw refuse("is damaged: its tensors do not match its checksum");
   }
-  const other = IDENTITY.find((key) => key in about && !isSame(about[key], manifest[key]));
+  if ((about.kind ?? "state") !== "state") throw refuse(`is a ${about.kind}, not an export's state`);
+  const known = IDENTITY.filter((key) => key in about && key in manifest);
+  const other = known.find((key) => !isSame(about[key], manifest[key]));
   if (other) throw refuse(`is from another export: its '${other}' differs from the manifest's`);
 
   const names = new Set([...Object.keys(manifest.state), ...manifest.weights]);

@@ -23,6 +23,8 @@ export class State {
   readonly #manifest: Manifest;
   readonly #metadata: Record<string, string>;
   readonly #counter: string;
+  /** In each tensor when it was loaded. A model may have some of its own, as in a mask. */
+  readonly #infinities = new Map<string, number>();
 
   constructor(ort: Runtime, manifest: Manifest, exported: Uint8Array) {
     const { tensors, metadata } = readState(exported, EXPORTED, manifest);
@@ -90,8 +92,10 @@ export class State {
     await this.moveToHost();
     const tensors = new Map<string, Stored>();
     for (const [name, tensor] of this.tensors) {
-      // Steps on a device are not checked for it, and the file could not be restored.
-      if (hasNaN(tensor)) throw new OnnxgradError("NON_FINITE", `'${name}' has become NaN`);
+      // Steps on a device are not checked for these, and the file could replace a sound one.
+      if (hasNaN(tensor) || infinitiesIn(tensor) > this.#infinities.get(name)!) {
+        throw new OnnxgradError("NON_FINITE", `'${name}' has become NaN or infinite`);
+      }
       const bytes = bytesOf(tensor.data as ArrayBufferView);
       tensors.set(name, { type: tensor.type as NumberType, dims: tensor.dims, bytes });
     }
@@ -119,6 +123,7 @@ export class State {
       if (isSetting && !isRate(scalarOf(tensor))) throw refuse(`${scalarOf(tensor)} as '${name}'`);
       tensors.set(name, tensor);
     }
+    for (const [name, tensor] of tensors) this.#infinities.set(name, infinitiesIn(tensor));
     this.#replace(tensors);
   }
 
@@ -140,6 +145,13 @@ function hasNaN(tensor: Tensor): boolean {
   const values = valuesOf(tensor);
   for (let i = 0; i < values.length; i++) if (Number.isNaN(values[i])) return true;
   return false;
+}
+
+function infinitiesIn(tensor: Tensor): number {
+  const values = valuesOf(tensor);
+  let count = 0;
+  for (let i = 0; i < values.length; i++) if (Math.abs(Number(values[i])) === Infinity) count++;
+  return count;
 }
 
 /** A model may hold infinities of its own, as in a mask, and those may stay. */

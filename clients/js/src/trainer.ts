@@ -166,7 +166,8 @@ export class Trainer {
     state: Tensors,
   ): Promise<Tensors> {
     inputs ??= await this.#graphs.inputsOf(file);
-    const feeds = feedsOf(this.#ort, batch, inputs, this.#manifest.limits);
+    const { limits } = file === "predict.onnx" ? this.#manifest.predict! : this.#manifest;
+    const feeds = feedsOf(this.#ort, batch, inputs, limits);
     return this.#graphs.run(file, new Map([...feeds, ...state]));
   }
 

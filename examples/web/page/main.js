@@ -119,6 +119,7 @@ async function start() {
   byId("download").onclick = reporting(download);
   byId("reset").onclick = reporting(reset);
 
+  await storage.takeOver(() => notify("This page is open in another tab. Close that to go on."));
   trainer = await openTrainer();
   untrained = await trainer.saveState();
   await guess(trainer, [exampleOf([[[0, 0]]])]); // starts the runtime, so that the first stroke is quick

@@ -21,5 +21,14 @@ async function transact(mode, ask) {
   });
 }
 
+/** Waits until no other tab has the page open, since each would overwrite the other's work. */
+export function takeOver(onWaiting) {
+  const waiting = setTimeout(onWaiting, 1000);
+  return new Promise((granted) => {
+    if (!navigator.locks) return granted(); // only a secure origin has them
+    navigator.locks.request(STORE, () => new Promise(() => granted())); // held until the tab closes
+  }).finally(() => clearTimeout(waiting));
+}
+
 export const load = (key) => transact("readonly", (store) => store.get(key));
 export const save = (key, value) => transact("readwrite", (store) => store.put(value, key));

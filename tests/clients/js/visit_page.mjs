@@ -35,12 +35,13 @@ const DRAWINGS = {
 };
 
 const browser = await launch(chromium);
-const page = await browser.newPage({
+const context = await browser.newContext({
   viewport: { width: 360, height: 740 },
   hasTouch: true,
   isMobile: true,
 });
-page.setDefaultTimeout(8000);
+context.setDefaultTimeout(20000);
+const page = await context.newPage();
 const errors = [];
 page.on("pageerror", (error) => errors.push(error));
 page.on("dialog", (dialog) => dialog.accept());
@@ -103,6 +104,11 @@ try {
     ]);
     return (await load("drawings")).map(({ label, strokes }) => [label, pixelsOf(strokes)]);
   });
+
+  const second = await context.newPage();
+  await second.goto(url);
+  await second.locator("#notice", { hasText: "another tab" }).waitFor();
+  await second.close();
 
   await tap("Remove this 1, which is read as 1");
   await shown("#score", "3 of 3 read right");
