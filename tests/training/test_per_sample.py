@@ -19,12 +19,14 @@ from ..models import (
     regression,
     tokens,
 )
-from ..support import assert_close, normal, parse, run
+from ..support import assert_close, normal, parse, run, skip_on_old_runtime
 
 
 def net(inputs, text, **shapes):
     weights = {name: normal(*shape, seed=len(name)) / 2 + 0.1 for name, shape in shapes.items()}
-    return parse(f"g ({inputs} x) => (float y) {{ {text} }}", 23, **weights)
+    return parse(
+        f"g ({inputs} x) => (float y) {{ {text} }}", 23 if "RMS" in text else 21, **weights
+    )
 
 
 def const(name, *values):
@@ -166,6 +168,7 @@ def batched():
 @pytest.mark.parametrize("name", NETS)
 def test_layers_in_one_pass(name, rows, provider, batched):
     model = NETS[name]
+    skip_on_old_runtime(model.opset_import[0].version > 21, "it lacks opset 23")
     of = model.graph.input[0].type.tensor_type
     x = normal(rows, *(dim.dim_value for dim in of.shape.dim[1:]))
     check(
