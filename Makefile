@@ -39,7 +39,7 @@ clients/js/dist/index.js: clients/js/node_modules/.package-lock.json $(wildcard 
 clients/js/node_modules/.package-lock.json: clients/js/package-lock.json
 	cd clients/js && npm ci --ignore-scripts --no-audit --no-fund
 
-$(VENV)/c: | $(VENV)/.runtime
+$(VENV)/c: | $(BIN)/pip
 	micromamba create --quiet --yes --prefix $@ --channel conda-forge \
 		"onnxruntime-cpp=*=*cpu" jansson zlib
 
@@ -60,11 +60,15 @@ test-gpu:
 	REQUIRED_PROVIDERS=cuda .venv-gpu/bin/pytest -q -m gpu
 	.venv-gpu/bin/python benchmarks/step_time.py --provider cuda
 
-$(VENV)/.runtime: pyproject.toml setup.py $(wildcard onnxgrad/native/c/*)
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+PACKAGE := pyproject.toml setup.py $(wildcard onnxgrad/native/c/*)
+$(VENV)/.runtime: $(PACKAGE) | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.benchmark $(VENV)/.webgpu: $(VENV)/.%: $(VENV)/.runtime
+# Each install compiles the operator library, so an extra does not wait for a plain one.
+$(VENV)/.dev $(VENV)/.benchmark $(VENV)/.webgpu: $(VENV)/.%: $(PACKAGE) | $(BIN)/pip
 	$(BIN)/pip install -q -e ".[$*]"
-	touch $@
+	touch $@ $(VENV)/.runtime

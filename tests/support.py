@@ -41,6 +41,7 @@ def session(model):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     options = ort.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = 1  # a second thread would spin on the core of another test
     return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
