@@ -15,6 +15,7 @@ from ..autodiff.networks import BoundNetwork, as_declared
 from ..convert.exporting import Interface, export, interface_of
 from ..files.model import Model
 from ..graph.builder import Builder
+from ..graph.delays import zero_after
 from ..graph.names import Names
 from ..graph.types import INT64, Array, Type
 from ..graph.values import Tensor
@@ -27,6 +28,8 @@ from ..optim.update import GRADIENT, WEIGHT, Scalars
 from ..step.graph import Step, StepGraph
 from .describing import Indices, described, kept_off_webgpu, mark_for_webgpu, mark_of
 from .manifests import EVAL, PREDICT, TRAIN
+
+_LARGE_WEIGHT = 2**16  # elements; holding a smaller gradient costs less than the wait
 
 
 class Exported(NamedTuple):
@@ -50,7 +53,9 @@ def exported(
     count, rate = op.placeholder(Type(INT64, ())), op.placeholder(Type(step.dtype, ()))
     for counter, value in zip(op.counters, (count, op.scalar(0)), strict=True):
         op.replace(counter, value)
-    given = Scalars(count, rate, op.Sqrt(graph.squared_norm(gradients.values())))
+    is_clipped = any(cohort.update.clip_norm is not None for cohort in step.cohorts)
+    early_norm = op.Sqrt(graph.squared_norm(gradients.values())) if is_clipped else None
+    given = Scalars(count, rate, early_norm)
 
     step_name, rate_name = names.claim("step"), names.claim("learning_rate")
     interface.inputs |= {step_name: count, rate_name: rate}
@@ -81,7 +86,11 @@ def exported(
     }
     metrics = {name: output for name, output in figures.items() if name != LOSS}
     interface.outputs |= {output: graph.value(name) for name, output in metrics.items()}
-    interface.outputs[norm := names.claim("gradient_norm")] = given.norm
+    interface.outputs[norm := names.claim("gradient_norm")] = (
+        _norm_beside_updates(graph, values, gradients, successors)
+        if early_norm is None
+        else early_norm
+    )
     manifest: dict[str, Any] = {
         "batch": list(graph.batch),
         "loss": figures[LOSS],
@@ -106,6 +115,24 @@ def exported(
         "webgpu_cpu_nodes": {file: kept_off_webgpu(model) for file, model in graphs.items()},
     }
     return Exported(graphs, state, manifest)
+
+
+def _norm_beside_updates(
+    graph: StepGraph,
+    values: Mapping[str, Array],
+    gradients: Mapping[str, Tensor],
+    successors: Mapping[str, Tensor],
+) -> Tensor:
+    """Each large term waits for its weight's update, so that its gradient is freed at once.
+
+    onnxruntime works out one output after the other, and would hold all gradients for the norm.
+    It makes a node's younger input first, so the squares are summed before the update reuses `g`.
+    """
+    op, terms = graph.op, []
+    for weight, g in gradients.items():
+        waits = [successors[weight]] if values[weight].size >= _LARGE_WEIGHT else []
+        terms.append(zero_after(op, waits, g.dtype) + graph.squared_norm([g]))
+    return op.Sqrt(op.Sum(*terms))
 
 
 def _indices_of(step: Step) -> Indices:

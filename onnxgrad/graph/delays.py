@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .builder import Builder
-from .types import INT64
+from .types import INT64, DType
 from .values import Tensor
 
 
-def zero_after(op: Builder, values: Iterable[Tensor]) -> Tensor:
-    """An integer zero that the runtime cannot know before it has these values."""
-    zero = op.scalar(0)
+def zero_after(op: Builder, values: Iterable[Tensor], dtype: DType = INT64) -> Tensor:
+    """A zero that the runtime cannot know before it has these values."""
+    zero = op.constant(0, dtype)
     for x in values:
         if not x.type.sequence:
             first = op.sum(op.slice(op.Reshape(x, [-1]), 0, 0, 1))
-            zero += op.cast(first < first, INT64)
+            zero += op.cast(first < first, dtype)
     return zero
 
 

@@ -19,7 +19,7 @@ class Scalars(NamedTuple):
 
     step: Tensor  # the updates made so far
     rate: Tensor
-    norm: Tensor  # of all gradients together
+    norm: Tensor | None  # of all gradients together; only clipping needs it
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Update:
         g = old[GRADIENT]
         done, rate = (op.cast(x, self.scalar_type) for x in (given.step, given.rate))
         if self.clip_norm is not None:
+            assert given.norm is not None
             factor = op.Min(self.clip_norm / (op.cast(given.norm, self.scalar_type) + 1e-6), 1)
             g = g * op.cast(factor, g.dtype)
         clock = self.optimizer.clock(op, rate, done, self.start)

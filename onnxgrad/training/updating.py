@@ -50,17 +50,15 @@ class Updater:
 
     def _sweep(self, cohort: Cohort) -> tuple[Coefficients, Sweep]:
         op, state = Builder(), self._state
-        given = Scalars(*(op.placeholder(Type(FLOAT64, ())) for _ in Scalars._fields))
+        done, rate, norm = (op.placeholder(Type(FLOAT64, ())) for _ in Scalars._fields)
         vectors = state.vectors(cohort.update.optimizer.slots)
         piece = Type(state.layout.dtype, (Symbol.fresh(),))
         old = {name: op.placeholder(piece) for name in vectors}
-        new = cohort.update(op, old, given)
+        new = cohort.update(op, old, Scalars(done, rate, norm))
         library = library_for(state.layout.provider) if state.layout.dtype == FLOAT32 else None
         if state.layout.provider.name == CPU and not library:
             fuse_scaled_sums(op, new.values(), set(old.values()))
-        coefficients = Coefficients(
-            op, new.values(), given.step, [given.rate, given.norm], state.layout
-        )
+        coefficients = Coefficients(op, new.values(), done, [rate, norm], state.layout)
         results = {f"new_{name}": y for name, y in new.items()}
         inputs = old | coefficients.values
         if library:

@@ -2,14 +2,16 @@
 
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
 import onnxgrad
-from onnxgrad import AdamW, Head, LoRA, Trainer, losses
+from onnxgrad import SGD, AdamW, Head, LoRA, Trainer, losses
 
 from ..models import (
     assert_same_weights,
@@ -108,6 +110,24 @@ def test_the_gradient_norm_shows_what_a_finite_loss_hides(tmp_path):
     sound, spoilt = (run(tmp_path / "train.onnx", x=floats(x), **state) for x in (1, 0))
     norm = manifest_of(tmp_path)["gradient_norm"]
     assert sound[norm] == pytest.approx(0.25) and spoilt["loss"] == 0 and np.isnan(spoilt[norm])
+
+
+def test_the_gradient_norm_holds_no_large_gradient_past_its_update(tmp_path):
+    a, b, x = normal(256, 256, seed=1) / 16, normal(256, 256, seed=2) / 16, normal(2, 256)
+    text = "g (float[n, 256] x) => (float y) { h = MatMul(x, a) p = MatMul(h, b) y = ReduceSum<keepdims=0>(p) }"
+    Trainer(parse(text, a=a, b=b), "y", SGD(0.1)).export(tmp_path / "folder")
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = onnxruntime.InferenceSession(tmp_path / "folder/train.onnx", options)
+    feeds = load_file(tmp_path / "folder/state.safetensors") | {"x": x}
+    (norm,) = session.run([manifest_of(tmp_path / "folder")["gradient_norm"]], feeds)
+    ones = np.ones((2, 256))
+    assert norm == pytest.approx(np.linalg.norm([x.T @ ones @ b.T, (x @ a).T @ ones]), rel=1e-4)
+
+    events = json.loads(Path(session.end_profiling()).read_text())
+    ran = [event["args"]["op_name"] for event in events if event["cat"] == "Node"]
+    norm_then_update = ["ReduceSumSquare", "Sub"]
+    assert [name for name in ran if name in norm_then_update] == norm_then_update * 2
 
 
 def test_nodes_with_faulty_kernels_or_unchecked_indices_are_listed_for_webgpu(tmp_path):
