@@ -17,6 +17,7 @@ from ..data.datasets import Dataset
 from ..errors import DataError, NonFiniteError
 from ..language.next_token import count_tokens
 from ..objectives.tracing import LOSS
+from .callback_marks import marked_as_in_on_epoch
 from .interrupts import interrupts_deferred, unwinding_on_termination
 from .logs import Log
 from .plans import Callback, Plan
@@ -129,8 +130,10 @@ class Fit:
             position.start_epoch()
             self._judge(entry.get(f"val_{LOSS}", math.nan))
             self._checkpoint()
-            if self._call(self.plan.on_epoch, entry):
-                self._checkpoint()
+            watched = self.plan.checkpoint if self.plan.on_epoch and self._speaks else None
+            with marked_as_in_on_epoch(watched) if watched else contextlib.nullcontext():
+                if self._call(self.plan.on_epoch, entry):
+                    self._checkpoint()
 
     def _judge(self, loss: float) -> None:
         run, position = self._run, self._run.position

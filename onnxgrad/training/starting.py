@@ -22,6 +22,7 @@ from ..errors import DataError, UsageError, notify
 from ..files.saving import check_writable
 from ..files.tensor_files import as_json
 from ..objectives.tracing import LOSS
+from .callback_marks import report_a_killed_on_epoch
 from .checkpoints import Checkpoint
 from .fitting import Fit
 from .history import History
@@ -44,6 +45,8 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         if plan.log is not None and run.settings.group.rank == 0:
             log = Log(check_writable(plan.log, run.models.files))
     first, saved = run.position.epoch if plan.checkpoint is None else 0, _saved_for(stages, plan)
+    if plan.checkpoint and run.settings.group.rank == 0:
+        report_a_killed_on_epoch(plan.checkpoint, saved.position.epoch if saved else 0)
     if plan.validation_split is not None:
         dataset, held_out = dataset.split(plan.validation_split, (saved or run.state).seed)
     course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)

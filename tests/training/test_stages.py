@@ -1,7 +1,9 @@
 """`set_trainable`, and the options of `fit` that a resumed run must repeat exactly."""
 
 import json
+import shutil
 import signal
+import warnings
 
 import numpy as np
 import onnx
@@ -375,6 +377,22 @@ def test_a_run_that_is_killed_as_a_stage_begins_logs_its_steps_once(tmp_path):
         kept.append(options["log"].read_text())
         options["checkpoint"].write_bytes(between)
     assert kept[0] == kept[1]
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_kill_during_on_epoch_is_told_of_once(tmp_path, epochs):
+    def notices(folder, on_epoch=None):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            Trainer(mlp(), "mse").fit(BATCHES, epochs, checkpoint=folder / "c", on_epoch=on_epoch)
+        assert [path.name for path in folder.iterdir()] == ["c"]
+        return [str(each.message) for each in seen if "was killed" in str(each.message)]
+
+    (whole := tmp_path / "whole").mkdir()
+    assert not notices(whole, lambda entry: shutil.copytree(whole, tmp_path / str(entry["epoch"])))
+    (notice,) = notices(tmp_path / "2")
+    assert "killed during on_epoch of epoch 2" in notice
+    assert not notices(tmp_path / "2") and not notices(whole)
 
 
 def test_a_resumed_split_holds_out_the_checkpoints_rows(tmp_path):
