@@ -3,36 +3,44 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import notify
 from ..files.loading import PathLike
+from ..files.outputs import real
+
+KILLED_IN_ON_EPOCH = "the run was killed before on_epoch had finished"
 
 
 def _mark_beside(checkpoint: PathLike) -> Path:
-    path = Path(checkpoint).absolute()  # the callback may change the working folder
-    return path.with_name(f".{path.name}.on_epoch")
+    """Named by a checksum, since the checkpoint's name may be as long as a name can be."""
+    path = real(checkpoint)
+    return path.with_name(f".on_epoch-{zlib.crc32(os.fsencode(path.name)):08x}")
 
 
 @contextlib.contextmanager
-def marked_as_in_on_epoch(checkpoint: PathLike) -> Iterator[None]:
+def marked_as_ending(checkpoint: PathLike, epoch: int) -> Iterator[None]:
     """Only a kill leaves the mark behind."""
     mark = _mark_beside(checkpoint)
-    mark.touch()
+    mark.write_bytes(b"%d" % epoch)
     try:
         yield
     finally:
         mark.unlink(missing_ok=True)
 
 
-def report_a_killed_on_epoch(checkpoint: PathLike, epoch: int) -> None:
-    """`epoch` is the checkpoint's, or 0 if it has been removed."""
+def report_a_killed_on_epoch(checkpoint: PathLike, saved_epoch: int) -> None:
+    """A mark of another epoch is stale, or its epoch was never saved and will be ended again."""
     mark = _mark_beside(checkpoint)
-    if mark.exists():
-        if epoch:
-            notify(
-                f"the run was killed during on_epoch of epoch {epoch}, which is not called again: "
-                "whatever it would have changed, such as what trains, may be missing"
-            )
-        mark.unlink()
+    if not mark.exists():
+        return
+    is_skipped = mark.read_bytes() == b"%d" % saved_epoch
+    mark.unlink()
+    if is_skipped:
+        notify(
+            f"{KILLED_IN_ON_EPOCH} for epoch {saved_epoch}, and it is not called again: "
+            "whatever it would have changed, such as what trains, may be missing"
+        )

@@ -17,7 +17,7 @@ from ..data.datasets import Dataset
 from ..errors import DataError, NonFiniteError
 from ..language.next_token import count_tokens
 from ..objectives.tracing import LOSS
-from .callback_marks import marked_as_in_on_epoch
+from .callback_marks import marked_as_ending
 from .interrupts import interrupts_deferred, unwinding_on_termination
 from .logs import Log
 from .plans import Callback, Plan
@@ -129,9 +129,9 @@ class Fit:
             position.epoch += 1
             position.start_epoch()
             self._judge(entry.get(f"val_{LOSS}", math.nan))
-            self._checkpoint()
             watched = self.plan.checkpoint if self.plan.on_epoch and self._speaks else None
-            with marked_as_in_on_epoch(watched) if watched else contextlib.nullcontext():
+            with marked_as_ending(watched, position.epoch) if watched else contextlib.nullcontext():
+                self._checkpoint()
                 if self._call(self.plan.on_epoch, entry):
                     self._checkpoint()
 

@@ -1,6 +1,7 @@
 """`set_trainable`, and the options of `fit` that a resumed run must repeat exactly."""
 
 import json
+import os
 import shutil
 import signal
 import warnings
@@ -22,6 +23,7 @@ from onnxgrad import (
     UsageError,
     apply_state,
 )
+from onnxgrad.training.run import Run
 
 from ..models import (
     assert_same_weights,
@@ -379,20 +381,48 @@ def test_a_run_that_is_killed_as_a_stage_begins_logs_its_steps_once(tmp_path):
     assert kept[0] == kept[1]
 
 
-@pytest.mark.parametrize("epochs", [2, 3])
-def test_a_kill_during_on_epoch_is_told_of_once(tmp_path, epochs):
-    def notices(folder, on_epoch=None):
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            Trainer(mlp(), "mse").fit(BATCHES, epochs, checkpoint=folder / "c", on_epoch=on_epoch)
-        assert [path.name for path in folder.iterdir()] == ["c"]
-        return [str(each.message) for each in seen if "was killed" in str(each.message)]
+LONG_NAME = "c" * 250
+
+
+@pytest.fixture
+def killed(tmp_path, monkeypatch):
+    """The folders that a kill leaves just before, and just after, each epoch's checkpoint."""
+    save = Run.save_checkpoint
+
+    def copying(run, path):
+        shutil.copytree(path.parent, tmp_path / f"before {run.position.epoch}")
+        save(run, path)
+        shutil.copytree(path.parent, tmp_path / f"after {run.position.epoch}")
 
     (whole := tmp_path / "whole").mkdir()
-    assert not notices(whole, lambda entry: shutil.copytree(whole, tmp_path / str(entry["epoch"])))
-    (notice,) = notices(tmp_path / "2")
-    assert "killed during on_epoch of epoch 2" in notice
-    assert not notices(tmp_path / "2") and not notices(whole)
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "save_checkpoint", copying)
+        Trainer(mlp(), "mse").fit(BATCHES, 3, checkpoint=whole / LONG_NAME, on_epoch=len)
+    assert os.listdir(whole) == [LONG_NAME]
+    return tmp_path
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize("epoch", [1, 2, 3])
+def test_a_kill_that_skips_on_epoch_is_told_of(killed, moment, epoch):
+    folder, called = killed / f"{moment} {epoch}", []
+    (link := killed / "link").symlink_to(folder / LONG_NAME)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        Trainer(mlp(), "mse").fit(BATCHES, 3, checkpoint=link, on_epoch=called.append)
+    is_told = any(f"on_epoch had finished for epoch {epoch}" in str(each.message) for each in seen)
+    is_called = any(entry["epoch"] == epoch for entry in called)
+    assert (is_told, is_called) == (moment == "after", moment == "before")
+    assert os.listdir(folder) == [LONG_NAME]
+
+
+def test_the_command_line_does_not_speak_of_on_epoch(killed, cli):
+    onnx.save(mlp(), killed / "m.onnx"), np.savez(killed / "d.npz", **BATCHES[0])
+    folder = killed / "after 2"
+    flags = ["--data", killed / "d.npz", "--loss", "mse", "--checkpoint", folder / LONG_NAME]
+    outcome = cli("train", killed / "m.onnx", *flags, "-o", killed / "o.onnx")
+    assert outcome.status == 0 and "killed before" not in outcome.err
+    assert os.listdir(folder) == [LONG_NAME]
 
 
 def test_a_resumed_split_holds_out_the_checkpoints_rows(tmp_path):
