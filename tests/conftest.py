@@ -1,10 +1,13 @@
 import functools
+import gc
 import os
 import pkgutil
 import re
+import signal
 import sys
 from dataclasses import dataclass
 
+import onnxruntime as ort
 import pytest
 
 from onnxgrad import RunError
@@ -14,6 +17,32 @@ from onnxgrad.kernels.block_probe import block_size
 from onnxgrad.kernels.scaled_sums import _works_in_place
 from onnxgrad.runtime.library import library_for
 from onnxgrad.runtime.providers import Provider, choose_provider
+
+
+def pytest_configure():
+    # Tests run side by side, so an idle thread that spins takes the core of another test.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which start later
+    create = ort.SessionOptions.__init__
+
+    def without_spinning(options):
+        create(options)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+    ort.SessionOptions.__init__ = without_spinning
+
+
+def pytest_collection_finish():
+    # The collected tests stay to the end, and the garbage collector need not walk them.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses Ctrl-C when called, even if the tests run as a background job, which ignores it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield functools.partial(signal.raise_signal, signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """From lines of text to a tuned folder."""
 
 import json
-import signal
 
 import numpy as np
 import pytest
@@ -184,14 +183,16 @@ def test_what_is_cut_left_out_or_unused_is_said(tmp_path, cli, folder, monkeypat
     assert "holding out 10 examples" in result.out and "val_loss" in result.out
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, cli, folder, facts, monkeypatch):
+def test_a_stopped_run_resumes_to_the_same_weights(
+    tmp_path, cli, folder, facts, monkeypatch, ctrl_c
+):
     command = ["finetune", folder, "--data", facts, "--batch-size", 5, "-o"]
     assert cli(*command, tmp_path / "straight").status == 0
     take = Stepper.take
 
     def stop_at_the_fifth(self, batch):
         if self.state.batches == 4:
-            signal.raise_signal(signal.SIGINT)
+            ctrl_c()
         return take(self, batch)
 
     monkeypatch.setattr(Stepper, "take", stop_at_the_fifth)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import warnings
 
 import numpy as np
@@ -307,11 +306,11 @@ def test_the_start_of_a_second_stage_may_stay_the_best():
     assert_same_weights(trainer.weights, best)
 
 
-def test_ctrl_c_in_a_step_still_lets_its_callback_unfreeze(tmp_path):
+def test_ctrl_c_in_a_step_still_lets_its_callback_unfreeze(tmp_path, ctrl_c):
     def fit(interrupt):
         def rate(done):
             if interrupt and done == 1:
-                signal.raise_signal(signal.SIGINT)
+                ctrl_c()
             return 0.1
 
         trainer = Trainer(mlp(), "mse", SGD(rate), train="b2")
