@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test test-webgpu test-gpu test-oldest web c docs benchmark
+.PHONY: demo setup test lint test-quick test-slow test-webgpu test-gpu test-oldest web c docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/onnxgrad demo
@@ -11,11 +11,18 @@ demo: $(VENV)/.runtime
 CLIENTS := $(if $(shell command -v npm),web) $(if $(shell command -v micromamba),c)
 setup: $(VENV)/.dev $(CLIENTS)
 
-test: setup
+test: lint test-quick
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2 -m "not gpu"
+
+test-quick: setup
+	$(BIN)/pytest -q -n 2 -m "not gpu and not slow"
+
+test-slow: setup
+	$(BIN)/pytest -q -n 2 -m "slow and not gpu"
 
 # The device path on a software adapter, so no GPU is needed. `PICK=webgpu` adds every operator case.
 PICK ?= webgpu and not test_on_a_gpu

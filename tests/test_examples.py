@@ -60,12 +60,14 @@ def accuracies(example):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example, least", [("federated_averaging.py", 80), ("private_sgd.py", 80)])
 def test_training_from_scratch_learns_the_digits(example, least):
     before, *_, after = accuracies(example)
     assert before < 25 and after > least
 
 
+@pytest.mark.slow
 def test_quantization_aware_training_wins_accuracy_back():
     in_floats, rounded, trained = accuracies("quantization_aware.py")
     assert in_floats - rounded > 5 and in_floats - trained < (in_floats - rounded) / 2

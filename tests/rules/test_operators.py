@@ -87,7 +87,9 @@ def test_forward_mode(case):
         assert_close(got[f"{name}_tangent"], slope, TOLERANCE[dtype], name)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize(
+    "dynamic", [pytest.param(False, marks=pytest.mark.slow), True], ids=["static", "dynamic"]
+)
 def test_second_order(case, dynamic):
     """A Hessian-vector product is the slope of the gradient, which the tests above vouch for."""
     dtype = best_dtype(case)
