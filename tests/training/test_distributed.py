@@ -79,6 +79,7 @@ def test_a_rank_that_ends_stops_the_job(tmp_path, job, failure):
     assert "finished" not in done.stdout
 
 
+@pytest.mark.slow
 def test_objectives_on_two_ranks_match_pytorch():
     """Rows are shared out unless they meet, in which case the first rank takes them all."""
     script = f"""
