@@ -32,6 +32,8 @@ from .values import Node, Tensor
 _ARITHMETIC = frozenset("Add Sub Mul Div Max Min Sum Mean Mod".split())
 _COMPARISONS = frozenset("Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor".split())
 _POINTWISE = frozenset("Abs Erf Exp Identity Log Neg Reciprocal Relu Sigmoid Sqrt Tanh".split())
+# onnx infers nothing for these, at least in some of its versions.
+_LIKE_THE_INPUT = frozenset(["GroupNormalization", "MeanVarianceNormalization"])
 _SAME_RANK = frozenset(
     "CenterCropPad Concat DFT MaxUnpool Pad Resize Slice Split Tile TopK AveragePool LpPool"
     " MaxPool ConvTranspose".split()
@@ -58,6 +60,8 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
         return [Type()] * count
     if any(x.dtype == UNKNOWN and x.type.opaque is None for x in operands):
         return [Type()] * count
+    if with_shapes and node.operator in _LIKE_THE_INPUT and count == 1 and operands:
+        return [operands[0].type]
     if with_shapes and not node.domain and count == 1 and operands and not node.attributes:
         # The commonest operators skip the round trip through protobuf.
         first, alike = operands[0], len({x.dtype for x in operands}) == 1

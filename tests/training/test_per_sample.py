@@ -89,6 +89,9 @@ NETS = {
         gain=(4,),
         bias=(4,),
     ),
+    "standardized": net(
+        IMAGE, "a = MeanVarianceNormalization<axes=[2, 3]>(x) y = Mul(a, w)", w=(4, 1, 1)
+    ),
     "batch norm": net(
         IMAGE,
         "v = Abs(var) y = BatchNormalization(x, w, b, mean, v)",
