@@ -60,8 +60,6 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
         return [Type()] * count
     if any(x.dtype == UNKNOWN and x.type.opaque is None for x in operands):
         return [Type()] * count
-    if with_shapes and node.operator in _LIKE_THE_INPUT and count == 1 and operands:
-        return [operands[0].type]
     if with_shapes and not node.domain and count == 1 and operands and not node.attributes:
         # The commonest operators skip the round trip through protobuf.
         first, alike = operands[0], len({x.dtype for x in operands}) == 1
@@ -77,6 +75,8 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
         return types
     if op_type in _SHARPER:
         types[0] = types[0].with_shape(_merge(_SHARPER[op_type](node), types[0].shape))
+    elif op_type in _LIKE_THE_INPUT:
+        types[0] = operands[0].type
     elif op_type == "Attention" and all(0 not in (x.shape or ()) for x in operands[:3]):
         types[0] = _without_zeros(types[0])
     elif op_type.startswith("Reduce") and types[0].shape is None:

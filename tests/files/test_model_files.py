@@ -121,6 +121,13 @@ def test_a_bad_file_is_refused_by_name(tmp_path, cli, message):
     assert not (tmp_path / "out.onnx").exists()
 
 
+@needs_new_runtime("the onnx of its time checks no node whose type it cannot infer")
+@pytest.mark.parametrize("node", ["GroupNormalization(x, w, w)", "MeanVarianceNormalization(x, w)"])
+def test_a_malformed_normalization_is_refused(node):
+    with pytest.raises(onnxgrad.ModelError, match="Normalization node 'y' is invalid"):
+        onnxgrad.add_gradients(onnx.load_from_string(with_node(node)), wrt=["x"])
+
+
 @needs_new_runtime("loading takes twice as long with each level")
 def test_nesting_up_to_the_limit_works():
     model = onnx.load_from_string(nested(structure.MOST_NESTING))
