@@ -103,6 +103,11 @@ def initializers(model):
     return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
 
+def saved_weights(trainer, folder):
+    trainer.save(folder / "saved.onnx")
+    return initializers(folder / "saved.onnx")
+
+
 def assert_same_weights(got, expected, atol=0.0):
     assert got.keys() == expected.keys()
     for name, array in expected.items():
