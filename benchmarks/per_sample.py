@@ -40,7 +40,7 @@ def by_pytorch(module, x, labels):
 def by_onnxgrad(module, x, labels, folder, threads):
     settings = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "do_constant_folding": False}
     torch.onnx.export(module, (x,), folder / "model.onnx", dynamo=False, **settings)
-    trainer = onnxgrad.Trainer(folder / "model.onnx", ties="split", threads=threads)
+    trainer = onnxgrad.Trainer(folder / "model.onnx", threads=threads)
     batch = {"x": x.numpy(), "target": labels.numpy()}
     return lambda: trainer.gradients(batch, per_sample=True)[1]
 

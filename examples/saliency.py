@@ -26,7 +26,6 @@ with tempfile.TemporaryDirectory() as folder:
         Path(folder) / "trained.onnx",
         of=["logits", "features"],
         wrt=["x", "features"],
-        ties="split",
     )
 
 # The seed of `logits` picks each image's own class. `features` is listed only for its value.

@@ -5,6 +5,7 @@ Each takes `reduction="mean"`, `"sum"` or `"none"`.
 
 from .objectives.ctc import ctc
 from .objectives.losses import (
+    bce,
     bce_with_logits,
     cosine,
     cross_entropy,
@@ -18,6 +19,7 @@ from .objectives.losses import (
 )
 
 __all__ = [
+    "bce",
     "bce_with_logits",
     "cosine",
     "cross_entropy",

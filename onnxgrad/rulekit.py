@@ -9,11 +9,13 @@ from .graph import row_rules
 from .graph.builder import Builder, Size
 from .graph.control import Trip, runs_to_its_limit
 from .graph.schemas import attribute
+from .graph.tracer import ROUNDED
 from .graph.traits import Traits, is_random
 from .graph.types import Symbol
 from .graph.values import Body, Node, Tensor
 
 __all__ = [
+    "ROUNDED",
     "Body",
     "Builder",
     "Cotangents",

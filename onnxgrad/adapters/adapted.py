@@ -13,8 +13,9 @@ from ..files.model import Model
 from ..graph.names import as_list, quoted
 from ..graph.stored import Stored
 from ..graph.types import Array
+from ..parameters.copies import with_copies_undone
 from ..parameters.restoring import with_own_parameters
-from .head import Head, Headed, add_head, recipe_of
+from .head import Head, Headed, PlacedHead, add_head, placed, recipe_of
 from .lora import (
     Adapter,
     LayerNames,
@@ -25,9 +26,9 @@ from .lora import (
     select_layers,
     with_adapters,
 )
-from .replacing import replace_head, with_logits
+from .replacing import replace_head
 
-IN_SUBGRAPHS = "subgraphs"  # in a recipe
+IN_SUBGRAPHS, COPIES_UNDONE = "subgraphs", "copies_undone"  # in a recipe
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,10 @@ def _in_type(name: str, array: Array, like: Stored) -> Array:
 
 
 def adapt(
-    model: Model, head: Head | None, lora: LoRA | None, seed: int, in_subgraphs: bool
+    model: Model, asked: Head | None, lora: LoRA | None, seed: int, in_subgraphs: bool
 ) -> Adapted:
     """Runs of the first release put no adapters `in_subgraphs`, and go on without."""
+    head = asked and placed(model, asked)
     recipe: dict[str, Any] = {"head": head and recipe_of(head), "lora": lora and asdict(lora)}
     if head is None and lora is None:
         return Adapted(model, model, [], [], None, recipe)
@@ -110,8 +112,6 @@ def adapt(
         headed = add_head(model, head, seed)
     base = headed.model if headed else model
     working = with_adapters(base, adapters, arrays) if adapters else base
-    if head and headed and head.replace:
-        working = with_logits(working, {headed.output: None} | dict.fromkeys(base.outputs))
     new_weights = [*arrays, *(headed.weights if headed else ())]
     return Adapted(base, working, adapters, new_weights, headed.output if headed else None, recipe)
 
@@ -139,5 +139,6 @@ def _beside_head(lora: LoRA, old: Model, headed: Headed, in_subgraphs: bool) -> 
 def adapt_again(model: Model, recipe: Mapping[str, Any]) -> Adapted:
     head, lora = recipe.get("head"), recipe.get("lora")
     model = with_own_parameters(model) if recipe.get("restored") else model
-    options = head and Head(**head), lora and LoRA(**lora)
+    model = with_copies_undone(model) if recipe.get(COPIES_UNDONE) else model
+    options = head and PlacedHead(**head), lora and LoRA(**lora)
     return adapt(model, *options, 0, bool(recipe.get(IN_SUBGRAPHS)))

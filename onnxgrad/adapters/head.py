@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,11 @@ from ..convert.importing import Importer
 from ..errors import UsageError
 from ..files.editing import Surgery
 from ..files.model import Model
-from ..graph.builder import Builder
+from ..graph.builder import Builder, builder_of
 from ..graph.names import matches, quoted, spellings
 from ..graph.types import code_of
 from ..graph.values import Tensor
+from ..objectives.meanings import Kind, meaning_of, row_axis_of
 
 _POOLINGS = ("mean", "max", "first", "none")
 
@@ -28,11 +29,12 @@ _POOLINGS = ("mean", "max", "first", "none")
 class Head:
     """A linear layer with `outputs` outputs, on the first float output or the value `on`.
 
-    Rank 3 is read as [batch, tokens, features], and higher ranks as [batch, features, ...].
-    `pooling` reduces the other axes, skipping the tokens where the input `mask` is zero
-    (default: `attention_mask`, if there is one). With `none`, the layer acts on the last axis.
+    It reads the features on the axis where the model's last layer put them. `pooling` reduces the
+    other axes, skipping the tokens where the input `mask` is zero (default: `attention_mask`, if
+    there is one). With `none`, each position gets its own outputs.
 
     With `replace`, it takes the place of the linear layer that makes the output, whose name stays.
+    That is also what happens to a classifier's scores, unless `on` names them.
     See docs/transfer.md.
     """
 
@@ -53,6 +55,15 @@ class Head:
 
 
 @dataclass(frozen=True)
+class PlacedHead(Head):
+    """A head with all that was worked out from the model, as a checkpoint or an export states it."""
+
+    # The order to put the value's axes in: [rows, tokens, features] at rank 3, [rows, features,
+    # ...] above, and the features last without pooling. None: it has that order.
+    order: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
 class Headed:
     model: Model
     output: str
@@ -60,9 +71,37 @@ class Headed:
 
 
 def recipe_of(head: Head) -> dict[str, Any]:
-    """Checkpoints from before there was `replace` have to match."""
-    recipe = asdict(head)
-    return recipe | {"replace": True} if recipe.pop("replace") else recipe
+    """What is not in use is left out, so that a checkpoint from before it existed matches."""
+    return {key: x for key, x in asdict(head).items() if x or key not in ("replace", "order")}
+
+
+def placed(model: Model, head: Head) -> PlacedHead:
+    if isinstance(head, PlacedHead):
+        return head
+    own = PlacedHead(**asdict(head))
+    if head.replace:
+        return own
+    values = values_of(model)
+    on = source_of(model, head, values)
+    x, meaning = values[on], meaning_of(values[on])
+    if head.on is None and (meaning.kind is not Kind.LOGITS or "logits" in on.lower()):
+        is_per_row = x.shape is not None and set(x.shape[2:]) <= {1}
+        if head.mask is None and head.pooling == ("mean" if is_per_row else "none"):
+            return replace(own, replace=True, pooling="mean")
+        raise UsageError(
+            f"'{on}' holds the model's own scores, and a head on those would learn little. Put it in"
+            " the place of the last layer with replace=True (--replace-head), or name the features"
+            " that it should read with `on` (--head-on)"
+        )
+    if x.shape is None or x.rank < 3:
+        return own
+    rows = row_axis_of(x, [values[entry.name] for entry in model.inputs])
+    last = head.pooling == "none" or x.rank == 3
+    features = (meaning.class_axis or (-1 if last else 1 - x.rank)) + x.rank
+    rows = 0 if rows == features or head.pooling == "none" else rows
+    others = [axis for axis in range(x.rank) if axis not in (rows, features)]
+    order = [rows, *others, features] if last else [rows, features, *others]
+    return own if order == sorted(order) else replace(own, order=order)
 
 
 def values_of(model: Model) -> Mapping[str, Tensor]:
@@ -71,7 +110,7 @@ def values_of(model: Model) -> Mapping[str, Tensor]:
     return importer.run(interface_of(op, model).inputs)
 
 
-def add_head(model: Model, head: Head, seed: int) -> Headed:
+def add_head(model: Model, head: PlacedHead, seed: int) -> Headed:
     values = values_of(model)
     on = source_of(model, head, values)
     x, surgery = values[on], Surgery(model)
@@ -79,22 +118,26 @@ def add_head(model: Model, head: Head, seed: int) -> Headed:
         raise UsageError(
             f"a head with {head.pooling} pooling cannot go on '{on}', of shape {x.shape}"
         )
+    if head.order:
+        x = builder_of(x).Transpose(x, perm=head.order)
     pools = head.pooling != "none" and x.rank > 2
-    width = x.shape[1 if pools and x.rank > 3 else -1]
+    shape = x.shape or ()
+    width = shape[1 if pools and x.rank > 3 else -1]
     if not isinstance(width, int):
         raise UsageError(f"a head cannot go on '{on}': the number of its features is not fixed")
+    on = surgery.node("head", "Transpose", on, perm=head.order) if head.order else on
     features = _pooled(surgery, on, x, head, _mask(model, head, values)) if pools else on
 
     rng, bound = np.random.default_rng([seed, 1]), width**-0.5
     weight, bias = (
-        surgery.store(f"head.{name}", rng.uniform(-bound, bound, shape).astype(x.dtype))
-        for name, shape in (("weight", (width, head.outputs)), ("bias", (head.outputs,)))
+        surgery.store(f"head.{name}", rng.uniform(-bound, bound, sizes).astype(x.dtype))
+        for name, sizes in (("weight", (width, head.outputs)), ("bias", (head.outputs,)))
     )
     output = surgery.names.claim("head_logits" if "logits" in surgery.names else "logits")
     surgery.node(
         "head", "Add", surgery.node("head", "MatMul", features, weight), bias, output=output
     )
-    leading = [dim if isinstance(dim, int) else None for dim in x.shape[: 1 if pools else -1]]
+    leading = [dim if isinstance(dim, int) else None for dim in shape[: 1 if pools else -1]]
     described = onnx.helper.make_tensor_value_info(
         output, code_of(x.dtype), [*leading, int(head.outputs)]
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -17,15 +18,16 @@ from ..files.model import Model
 from ..files.structure import in_running_order, names_read_by
 from ..graph.types import Array, DType
 from ..graph.values import Tensor
-from ..objectives.probabilities import logits_name
 from .head import Head, Headed, source_of, values_of
-from .last_layer import MOVING, Classifier, Layer, Tail
+from .last_layer import Classifier, Layer, Tail
 
 # Keys of metadata that describe the old classes.
 _OF_CLASSES = re.compile(
-    r"(num_|n_)?(names|class(es|_?names|_?labels)|labels|label_?names|categories)|id2label|label2id",
+    r"(num_|n_)?(names|class(es|_?names|_?labels)|labels|label_?names|categories)|id2label|label2id"
+    r"|char(acter)?s?|charset|alphabet",
     re.IGNORECASE,
 )
+_MOST_UNNAMED = 4
 
 
 def replace_head(model: Model, head: Head, seed: int) -> Headed:
@@ -86,9 +88,30 @@ def _without_layer(
     _remove(graph.value_info, gone | changed)
     for sparse in [each for each in graph.sparse_initializer if each.values.name in gone]:
         graph.sparse_initializer.remove(sparse)
-    for entry in [each for each in proto.metadata_props if _OF_CLASSES.fullmatch(each.key)]:
-        proto.metadata_props.remove(entry)
+    for entry in list(proto.metadata_props):
+        if _OF_CLASSES.fullmatch(entry.key) or _lists_classes(entry.value, layer.classes):
+            proto.metadata_props.remove(entry)
     return replace(model, proto=proto)
+
+
+def _lists_classes(text: str, classes: int) -> bool:
+    """Whether it has a name for each class. An alphabet may lack the blank, a space or the like."""
+    try:
+        literal = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
+        literal = None
+    if isinstance(literal, dict):
+        numbered = (all(str(x).isdigit() for x in side) for side in (literal, literal.values()))
+        ways = [[*literal]] if any(numbered) else []
+    elif isinstance(literal, list | tuple):
+        ways = [list(literal)] if any(isinstance(each, str) for each in literal) else []
+    elif literal is None or isinstance(literal, int):
+        ways = [text.strip("\r\n").split(mark) for mark in "\n,;|"]
+        ways += [list(text)] if len(set(text)) == len(text) >= 10 else []
+    else:
+        ways = []
+    lacking = _MOST_UNNAMED if classes >= 10 else 0
+    return any(max(classes - lacking, 2) <= len(names) <= classes for names in ways)
 
 
 def _remove(entries: Any, names: Collection[str]) -> None:
@@ -158,22 +181,3 @@ def _with_new_sizes(headed: Model, changed: set[str], was: int, count: int) -> M
             elif dim.dim_value == was and (axis or len(dims) == 1):
                 dim.dim_value = count
     return replace(headed, proto=proto)
-
-
-def with_logits(model: Model, names: Collection[str]) -> Model:
-    """Add the logits of each of these values that a Softmax makes, for cross_entropy to read."""
-    surgery = Surgery(model)
-    makers = {name: node for node in model.proto.graph.node for name in node.output}
-    for name in names:
-        moves, node = [], makers.get(name)
-        while node is not None and node.op_type in MOVING:
-            moves.append(node)
-            node = makers.get(node.input[0])
-        if node is None or node.op_type != "Softmax":
-            continue
-        x = node.input[0]
-        for move in (each for each in reversed(moves) if each.op_type != "Dropout"):
-            settings = {a.name: onnx.helper.get_attribute_value(a) for a in move.attribute}
-            x = surgery.node("head", move.op_type, x, *move.input[1:], **settings)
-        surgery.node("head", "Identity", x, output=surgery.names.claim(logits_name(name)))
-    return surgery.finish()

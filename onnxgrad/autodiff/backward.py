@@ -40,7 +40,7 @@ class Engine:
     """Differentiates values of one builder."""
 
     op: Builder
-    ties: str = "all"
+    ties: str = "split"
     device: str = "cpu"  # steers the choice between equivalent forms
     quiet: bool = False  # whether the user has been told of estimates already
     table: Table = field(default_factory=current_table)

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..errors import UnsupportedError
-from ..graph.builder import Size
+from ..errors import DataError, UnsupportedError
+from ..graph.builder import Size, builder_of
 from ..graph.values import Tensor
 from .noise import Noise
+
+_ONE_VALUE = (
+    "BatchNormalization in training mode has one value for each channel here, and would give every"
+    " row the same output: use batches of several rows, or training_mode=False (--eval-mode)"
+)
 
 
 @dataclass
@@ -21,16 +26,20 @@ class Mode:
     as_shipped: bool = False  # whether to round as the file does where it trades accuracy for speed
     updated: dict[str, Tensor] = field(default_factory=dict)
     uses_batch_statistics: bool = False
-    normalizes_one_value: bool = False
 
     def latest(self, statistic: Tensor) -> Tensor:
         """A running statistic as the calls so far have left it."""
         return self.updated.get(self.tracked.get(statistic, ""), statistic)
 
-    def saw_batch(self, values: Size) -> None:
-        """Statistics were taken over the batch, of so many values each."""
+    def saw_batch(self, values: Size) -> Size:
+        """Statistics were taken over the batch, of so many values each. Returns that, checked."""
         self.uses_batch_statistics = True
-        self.normalizes_one_value |= isinstance(values, int) and values == 1
+        if isinstance(values, int) and values == 1:
+            raise DataError(_ONE_VALUE)
+        if isinstance(values, int):
+            return values
+        op = builder_of(values)
+        return op.checked(values, ~op.Equal(values, 1), _ONE_VALUE)
 
     def update(self, statistic: Tensor, value: Tensor) -> None:
         if statistic not in self.tracked:

@@ -37,6 +37,8 @@ class Network:
     grids: Mapping[str, Grid] = field(
         default_factory=dict
     )  # of weights that are stored as integers
+    # What objectives/ has found that its values hold. Copies of the network share it.
+    meanings: dict[tuple[str, bool], Any] = field(default_factory=dict)
 
     @property
     def changing(self) -> list[str]:

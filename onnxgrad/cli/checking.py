@@ -27,7 +27,7 @@ def check(
     ] = None,
     of: options.Of = None,
     wrt: options.Wrt = None,
-    ties: options.Ties = "all",
+    ties: options.Ties = "split",
     provider: options.Provider = "cpu",
     random_seed: options.RandomSeed = 0,
     stop_gradient: Annotated[
@@ -55,12 +55,18 @@ def first_rows(model: "Model", data: Path) -> dict[str, Any]:
     from ..data.arrays import read_arrays
     from ..graph.types import type_from_proto
     from ..runtime.feeds import conformed, require_keys
+    from ..step.row_axes import free_axis_of
 
     types = {entry.name: type_from_proto(entry.type) for entry in model.inputs}
     arrays = read_arrays(data, lambda present: require_keys(present, types))
-    for name, of in types.items():
-        if of.shape and arrays[name].ndim:
-            arrays[name] = arrays[name][: of.shape[0] if isinstance(of.shape[0], int) else _ROWS]
+    ranked = {name: of for name, of in types.items() if of.shape and arrays[name].ndim}
+    leading = {name: (of.shape or ())[0] for name, of in ranked.items()}
+    rows = next((len(arrays[n]) for n, size in leading.items() if not isinstance(size, int)), 0)
+    for name, size in leading.items():
+        x = arrays[name][: size if isinstance(size, int) else _ROWS]
+        # A state such as [layers, rows, size] has its rows further on.
+        axis = free_axis_of(ranked[name], x.shape, rows) if isinstance(size, int) else None
+        arrays[name] = x.take(range(min(rows, _ROWS)), axis) if axis else x
     return conformed(arrays, types)
 
 

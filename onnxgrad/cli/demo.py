@@ -11,7 +11,6 @@ from .loop_flags import describe_epoch
 from .output import say, table
 
 _HELD_OUT, _EPOCHS = 360, 12
-_TIES = "split"  # an image has many equally bright pixels
 
 
 def demo(
@@ -43,12 +42,12 @@ def demo(
             np.savez(aside, **arrays)
 
     say("1. Adding gradients to an untrained classifier of 8x8 handwritten digits")
-    built = reverse(trace(model, None, _TIES), None, "cross_entropy")
+    built = reverse(trace(model, None, "split"), None, "cross_entropy")
     save(built.model, folder / "gradients.onnx")
     say(f"new outputs: loss, {', '.join(built.derivatives.values())}")
 
     say("\n2. Checking them against finite differences")
-    if not report(Check(model, {"x": held_out["x"][:4].astype(np.float32)}, ties=_TIES)):
+    if not report(Check(model, {"x": held_out["x"][:4].astype(np.float32)})):
         raise typer.Exit(1)
 
     say(f"\n3. Training on {len(training['target']):,} digits")
@@ -57,7 +56,6 @@ def demo(
         bundled / "digits.onnx",
         "cross_entropy",
         AdamW(Schedule(5e-3, 20, "cosine", steps)),
-        ties=_TIES,
     )
     before = trainer.evaluate(held_out)["accuracy"]
     trainer.fit(training, _EPOCHS, 32, on_epoch=lambda entry: say(describe_epoch(entry, _EPOCHS)))

@@ -22,7 +22,8 @@ _RATE_WITHOUT_LORA = 5e-5  # the usual 0.001 would wreck pretrained weights
 @dataclasses.dataclass
 class TuningSetup(Setup):
     left_out: ClassVar[list[str]] = (
-        "loss objective ignore_index class_weight class_axis soft_targets gamma alpha blank"
+        "loss objective ignore_index class_weight class_axis time_axis from_logits soft_targets"
+        " gamma alpha blank"
         " input_lengths head replace_head head_on pooling"
     ).split()
 

@@ -28,7 +28,7 @@ def grad(
             help="Take cotangents as inputs, or differentiate the outputs' sum.",
         ),
     ] = "input",
-    ties: options.Ties = "all",
+    ties: options.Ties = "split",
     weights_as_inputs: Annotated[
         bool, Option("--weights-as-inputs", help="Make the differentiated weights graph inputs.")
     ] = False,

@@ -17,6 +17,7 @@ Row = tuple[str, ...]
 
 _FEW_ROWS = 10  # a section of so many is shown as it is
 _MOST_WEIGHT_ROWS = 24
+_AXES = {"class_axis": "classes", "row_axis": "rows"}
 
 
 def inspect(
@@ -101,7 +102,7 @@ class _Listing:
 def _show_file(model: Path, report: dict[str, Any], cuda: bool, listing: _Listing) -> None:
     say(f"{model}: opset {report['opset']}, {counted(report['nodes'], 'node')}")
     for side in ("inputs", "outputs"):
-        rows: list[Row] = [(x["name"], x["dtype"], _shape(x)) for x in report[side]]
+        rows: list[Row] = [(x["name"], x["dtype"], _shape(x), _held(x)) for x in report[side]]
         listing.section(side.capitalize(), rows, most=None)
     _show_weights(report, listing)
     rows = [(b["operator"], b["node"], b["reason"]) for b in report["blockers"]]
@@ -128,7 +129,7 @@ def _show_weights(report: dict[str, Any], listing: _Listing) -> None:
     listing.section("Left frozen", _frozen_rows(report["frozen"], listing.unfolded))
     if report["stops"]:
         rows = [(stop["at"], stop["reason"]) for stop in report["stops"]]
-        listing.section("Gradients stop where the exporter recorded", rows)
+        listing.section("Gradients stop where the source program stopped them", rows)
 
 
 def _section(title: str, rows: list[Row]) -> None:
@@ -138,6 +139,11 @@ def _section(title: str, rows: list[Row]) -> None:
 
 def _shape(entry: dict[str, Any]) -> str:
     return "" if entry["shape"] is None else f"[{', '.join(map(str, entry['shape']))}]"
+
+
+def _held(entry: dict[str, Any]) -> str:
+    axes = [f"{what} on axis {entry[key]}" for key, what in _AXES.items() if entry.get(key)]
+    return ", ".join([entry["holds"], *axes]) if "holds" in entry else ""
 
 
 def _value_row(value: dict[str, Any]) -> Row:
@@ -170,9 +176,9 @@ def _next_commands(model: Path, report: dict[str, Any], unfolded: bool = True) -
     differentiate = command("grad", model, "-o", "gradients.onnx")
     if report["blockers"]:
         return [f"{differentiate} --wrt NAME  # of a value after the blockers, or --of one before"]
-    floats = [y for y in report["outputs"] if "float" in y["dtype"]]
-    scores = any("logit" in y["name"] or "score" in y["name"] for y in floats)
-    train = ["train", model, "--data", "data.npz", "--loss", "cross_entropy" if scores else "mse"]
+    floats = [y for y in report["outputs"] if "loss" in y]
+    usual = next((y for y in floats if y["name"] == "logits"), floats[0] if floats else {})
+    train = ["train", model, "--data", "data.npz", "--loss", usual.get("loss", "mse")]
     train += ["--lora", "*"] if report["quantized"] else []
     inputs = [x["name"] for x in report["inputs"]]
     keys = ", ".join(

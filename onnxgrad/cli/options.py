@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from ..errors import UsageError
 
-LOSSES = "mse, l1, huber, cross_entropy, bce_with_logits, nll, cosine, kl_div, dice, focal, ctc or next_token"
+LOSSES = "mse, l1, huber, cross_entropy, bce, nll, cosine, kl_div, dice, focal, ctc or next_token"
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.", show_default=False)]
 ModelOrFolder = Annotated[

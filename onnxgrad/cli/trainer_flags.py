@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Names = list[str] | None
 _LOSS_FLAGS = (
-    "of label_smoothing ignore_index class_weight class_axis soft_targets gamma alpha"
+    "of label_smoothing ignore_index class_weight class_axis time_axis from_logits soft_targets gamma alpha"
     " blank input_lengths"
 ).split()
 
@@ -43,8 +43,18 @@ class Setup:
         None
     )
     class_axis: Annotated[
-        int, flag("N", "The axis of the classes; 1 for [batch, classes, ...].")
-    ] = -1
+        int | None, flag("N", "The axis of the classes. Default: where the model puts them.")
+    ] = None
+    time_axis: Annotated[
+        int | None, flag("N", "For ctc: the axis of the steps. Default: where the model puts them.")
+    ] = None
+    from_logits: Annotated[
+        bool | None,
+        Option(
+            "--from-logits/--from-probabilities",
+            help="What the output holds. Default: what `inspect` shows.",
+        ),
+    ] = None
     soft_targets: Annotated[
         bool | None,
         Option(
@@ -107,7 +117,7 @@ class Setup:
     recompute: Annotated[
         bool, Option("--recompute", help="Save memory by computing activations twice.")
     ] = False
-    ties: options.Ties = "all"
+    ties: options.Ties = "split"
     random_seed: options.RandomSeed = 0
     stop_gradient: options.StopGradient = None
 
@@ -149,6 +159,8 @@ class Setup:
             ignore_index=self.ignore_index,
             class_weights=self.class_weight or None,
             class_axis=self.class_axis,
+            time_axis=self.time_axis,
+            from_logits=self.from_logits,
             labels=None if self.soft_targets is None else not self.soft_targets,
             gamma=self.gamma,
             alpha=self.alpha,

@@ -149,6 +149,7 @@ class Importer:
                     y = without_padding(self.op, y, indices, self.stops.padding[name])
                 if name in self.pinned and len(frame.values.maps) == 1 and not frame.prefix:
                     y = self.op.distinct(y)
+                    self.op.pinned.add(y)
                 if y.node is not None and y.name is None:
                     y.name = name and frame.prefix + name
                 frame.values[name] = y

@@ -17,6 +17,7 @@ class Stops:
     values: Collection[str] = ()
     reads: Collection[tuple[str, int]] = ()  # a node, and which of its inputs
     padding: Mapping[str, int] = field(default_factory=dict)  # a Gather, and its row that stays
+    inferred: bool = False  # whether some of the values were neither named nor recorded
 
     def __bool__(self) -> bool:
         return bool(self.values or self.reads or self.padding)

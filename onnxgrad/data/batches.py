@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -198,6 +198,9 @@ class BatchSpec:
 
     def move_rows(self, axes: dict[str, RowAxis], fixed_rows: int | None) -> None:
         self.with_rows, self.fixed_rows, self._last_fitting = axes, fixed_rows, []
+
+    def fixed_at(self, rows: int) -> BatchSpec:
+        return replace(self, fixed_rows=rows, _last_fitting=[])
 
     def rows(self, batch: Mapping[str, Array]) -> int:
         return next((int(batch[name].shape[axis]) for name, (axis, _) in self.with_rows.items()), 1)

@@ -65,7 +65,7 @@ class Dataset:
         self._chosen: Array | None = None  # after a split, its rows of the arrays or images
         self._sequences = data if isinstance(data, Sequences) else None
         self.source: Iterable[Any] = ()  # of batches that are made already
-        self._keeps_order = False
+        self._keeps_order = self._joins_lone_row = False
         if isinstance(data, str | os.PathLike):
             data = Images(data) if is_image_folder(data) else read_arrays(data, spec.check_keys)
         if isinstance(data, Images):
@@ -128,6 +128,21 @@ class Dataset:
         training, held_out = split_rows(labels, fraction, seed)
         return self._only(own[training]), self._only(own[held_out])
 
+    def in_batches_of(self, size: int) -> Dataset:
+        other = copy.copy(self)
+        other._batch_size = size
+        return other
+
+    @property
+    def ends_in_lone_row(self) -> bool:
+        return (self.rows or 0) > self._batch_size > 1 and (self.rows or 0) % self._batch_size == 1
+
+    def without_lone_row(self) -> Dataset:
+        """A last batch of one row joins the batch before it."""
+        other = copy.copy(self)
+        other._joins_lone_row = True
+        return other
+
     def _only(self, rows: Array) -> Dataset:
         part = copy.copy(self)
         if self._sequences:
@@ -163,7 +178,7 @@ class Dataset:
     def length(self) -> int | None:
         """The batches in an epoch, if that is known."""
         if self.rows is not None:
-            return math.ceil(self.rows / self._batch_size)
+            return math.ceil((self.rows - self._joins_lone_row) / self._batch_size)
         return len(self.source) if isinstance(self.source, Sized) else None
 
     @property
@@ -210,7 +225,8 @@ class Dataset:
         if shuffle is not None and not self._keeps_order:
             # The legacy generator is the one whose streams NumPy promises never to change.
             order = order[np.random.RandomState(shuffle).permutation(len(order))]
-        rows = (order[start : start + size] for start in range(skip * size, len(order), size))
+        starts = [*range(0, len(order) - self._joins_lone_row, size), len(order)]
+        rows = (order[start:end] for start, end in itertools.pairwise(starts[skip:]))
         if self._images:
             yield from self._images.batches(rows, noise)
         elif self._arrays is not None:

@@ -16,7 +16,6 @@ class Part(NamedTuple):
     first_row: int
     rows: int
     copies: int = 1  # how often the arrays hold each of those rows
-    whole: int = 0  # the rows of the batch, where this is not all of it
     summed: Sequence[bool] = ()  # the terms that are plain sums over the rows
 
 
@@ -31,11 +30,11 @@ def parts_of(
     start, end = count * rank // ranks, count * (rank + 1) // ranks
     if most_rows and end > start:
         for rows in np.array_split(np.arange(start, end), math.ceil((end - start) / most_rows)):
-            yield Part(spec.take(batch, rows), int(rows[0]), len(rows), 1, count)
+            yield Part(spec.take(batch, rows), int(rows[0]), len(rows))
         return
     size = spec.fixed_rows or max(end - start, 1)
     whole = end - (end - start) % size
     for first in range(start, whole, size):
-        yield Part(spec.take(batch, np.arange(first, first + size)), first, size, 1, count)
+        yield Part(spec.take(batch, np.arange(first, first + size)), first, size)
     for row in range(whole, end):  # a mean over copies of one row is that row's
-        yield Part(spec.take(batch, np.full(size, row)), row, 1, size, count)
+        yield Part(spec.take(batch, np.full(size, row)), row, 1, size)

@@ -61,7 +61,7 @@ class Check:
         inputs: Point | None,
         of: Patterns | None = None,
         wrt: Patterns | None = None,
-        ties: str = "all",
+        ties: str = "split",
         provider: Provider | None = None,
         random_seed: int = 0,
     ) -> None:

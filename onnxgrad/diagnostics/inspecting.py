@@ -8,13 +8,15 @@ from typing import Any
 
 import onnx
 
-from ..errors import NotDifferentiableError, Notice, UsageError
+from ..convert.stops import Stops
+from ..errors import ModelError, NotDifferentiableError, Notice, UsageError
 from ..files.model import Model, opsets_of
 from ..gradients.targets import trace
 from ..gradients.transforms import reverse
 from ..graph.types import type_from_proto
 from ..parameters.convolutions import find_convolutions
-from ..parameters.detaching import find_stops
+from ..parameters.copies import with_copies_undone
+from ..parameters.detaching import StopGradient, find_stops
 from ..parameters.doubts import doubts_about
 from ..parameters.linear_layers import find_products
 from ..parameters.restoring import with_own_parameters
@@ -23,10 +25,11 @@ from ..parameters.weights import find_weights
 from ..runtime.cuda import CUDA
 from ..runtime.providers import Provider
 from .cuda_coverage import cpu_fallbacks
+from .outputs import what_outputs_hold
 
 
 def inspect_model(model: Model) -> dict[str, Any]:
-    model = with_own_parameters(model)
+    model = with_copies_undone(with_own_parameters(model))
     weights = find_weights(model)
     tied = find_tied_copies(weights)
     listed = [
@@ -52,12 +55,16 @@ def inspect_model(model: Model) -> dict[str, Any]:
         for product in products
         if product.weight not in weights
     }
+    readings = what_outputs_hold(model)
     report = {
         "opset": opsets_of(model.proto).get(""),
         "ir_version": model.proto.ir_version,
         "nodes": sum(len(graph.node) for graph in model.graphs),
         "inputs": [_described(entry) for entry in model.inputs],
-        "outputs": [_described(entry) for entry in model.proto.graph.output],
+        "outputs": [
+            _described(entry) | readings.get(name, {})
+            for entry, name in zip(model.proto.graph.output, model.scores, strict=True)
+        ],
         "parameters": sum(
             w.stored.size for w in weights.values() if not w.frozen and w.name not in tied
         ),
@@ -70,7 +77,7 @@ def inspect_model(model: Model) -> dict[str, Any]:
     inputs = [product.x for product in products if product.weight in quantized][:1]
     found = _differentiated(model, None if trainable or floats or not inputs else inputs)
     trained = {name: w for name, w in weights.items() if not w.frozen and name not in tied}
-    found["notes"] += doubts_about(model, trained)
+    found["notes"] += [doubt.text for doubt in doubts_about(model, trained)]
     return report | found
 
 
@@ -78,14 +85,22 @@ def _differentiated(model: Model, wrt: list[str] | None) -> dict[str, Any]:
     found: dict[str, Any] = {"blockers": [], "notes": [], "cuda_fallbacks": []}
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always", Notice)
-        stops = find_stops(model, ())
+        recorded: StopGradient = None
+        try:
+            stops = find_stops(model, ())
+        except ModelError as error:
+            stops, recorded = Stops(), False
+            found["notes"].append(str(error))
         found["stops"] = [
             *({"at": y, "reason": f"input {i} was detached"} for y, i in sorted(stops.reads)),
             *({"at": y, "reason": f"row {row} is padding"} for y, row in stops.padding.items()),
+            *({"at": y, "reason": "a straight-through estimate"} for y in sorted(stops.values)),
         ]
         try:
             built = reverse(
-                trace(model, wrt, "all", "gpu", stop_gradient=None), None, provider=Provider(CUDA)
+                trace(model, wrt, "split", "gpu", stop_gradient=recorded),
+                None,
+                provider=Provider(CUDA),
             )
             found["cuda_fallbacks"] = [each._asdict() for each in cpu_fallbacks(built.model)]
         except NotDifferentiableError as error:

@@ -29,7 +29,7 @@ def value_and_grad(
     wrt: Patterns | None = None,
     loss: LossLike | None = None,
     provider: str = "cpu",
-    ties: str = "all",
+    ties: str = "split",
     threads: int | None = None,
     tf32: bool = False,
     stop_gradient: StopGradient = None,
@@ -37,6 +37,7 @@ def value_and_grad(
     """A function from a dict of inputs to (values, gradients), each a dict by plain name.
 
     The gradient is that of the sum of `of`, unless the inputs hold a cotangent `<name>_seed`.
+    Then only the values that have one count.
     They may also hold another value for a weight that the file lists as an input.
     """
     source, chosen = load(model), choose_provider(provider, tf32)

@@ -17,9 +17,7 @@ from ..graph.collecting import collector_paused
 from ..graph.names import Patterns, as_list, quoted
 from ..graph.types import FLOATS, Array, DType, type_from_proto
 from ..graph.values import Tensor
-from ..objectives.attaching import Attacher
 from ..objectives.named import LossLike, as_losses
-from ..objectives.probabilities import with_classifier_logits
 from ..parameters.detaching import StopGradient, stop_patterns
 from ..runtime.feeds import conformed
 from ..runtime.providers import Provider, choose_provider
@@ -41,7 +39,7 @@ def jacobian(
     loss: LossLike | None = None,
     mode: str = AUTO,
     provider: str = "cpu",
-    ties: str = "all",
+    ties: str = "split",
     threads: int | None = None,
     tf32: bool = False,
     stop_gradient: StopGradient = None,
@@ -64,7 +62,7 @@ def hessian(
     loss: LossLike | None = None,
     mode: str = AUTO,
     provider: str = "cpu",
-    ties: str = "all",
+    ties: str = "split",
     threads: int | None = None,
     tf32: bool = False,
     stop_gradient: StopGradient = None,
@@ -103,9 +101,7 @@ class _Request:
             y = traced.values[self._only(traced.chosen(self.of), "of")]
         else:
             on = None if self.of is None else self._only(traced.chosen(self.of), "of")
-            values = with_classifier_logits(op, model, traced.values)
-            attacher = Attacher(op, model, values, traced.interface, traced.names)
-            y = attacher.attach(as_losses(self.loss, on))
+            y = traced.loss(as_losses(self.loss, on))
         if self.kind == "Hessian":
             with traced.engine.copied([y], [x]) as copy:
                 y = _cotangent(traced.engine, copy(y), op.full_like(copy(y), 1), x)

@@ -19,7 +19,7 @@ def to_torch(
     outputs: Patterns | None = None,
     train: Patterns | None = None,
     provider: str = "cpu",
-    ties: str = "all",
+    ties: str = "split",
     threads: int | None = None,
     tf32: bool = False,
     stop_gradient: StopGradient = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..autodiff.backward import Engine
@@ -14,8 +14,11 @@ from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.collecting import collector_paused
 from ..graph.names import Names, Patterns, as_list, matches, spellings
+from ..graph.tracer import ROUNDED
 from ..graph.types import type_from_proto
-from ..graph.values import Tensor
+from ..graph.values import Tensor, ancestors, with_nested
+from ..objectives.attaching import Attacher
+from ..objectives.named import Loss
 from ..parameters.detaching import StopGradient, find_stops, named_stops, stop_names
 from ..parameters.weights import aliases_of, find_weights
 
@@ -41,6 +44,15 @@ class Traced:
         if not floats:
             raise UsageError("the model has no float output: name an inner value with `of`")
         return floats
+
+    def loss(self, losses: Sequence[Loss]) -> Tensor:
+        """As the trainer computes it, so a logarithm that the file rounds to infinity is finite."""
+        op = self.engine.op
+        for node in with_nested(ancestors(self.values.values(), op.scope)):
+            if (meaning := node.outputs[0].meaning) and meaning.op_type == ROUNDED:
+                op.replace(node.outputs[0], meaning.operands[0])
+                op.revision += 1
+        return Attacher(op, self.model, self.values, self.interface, self.names).attach(losses)
 
 
 @collector_paused()

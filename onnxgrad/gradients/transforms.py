@@ -18,9 +18,7 @@ from ..graph.names import Patterns, quoted
 from ..graph.types import type_from_proto
 from ..graph.values import Tensor
 from ..kernels.portable import suit_any_provider, suit_provider
-from ..objectives.attaching import Attacher
 from ..objectives.named import LossLike, as_losses
-from ..objectives.probabilities import with_classifier_logits
 from ..parameters.detaching import StopGradient
 from ..runtime.providers import Provider
 from .targets import Traced, trace
@@ -44,7 +42,7 @@ def add_gradients(
     wrt: Patterns | None = None,
     loss: LossLike | None = None,
     seed: str = "input",
-    ties: str = "all",
+    ties: str = "split",
     weights_as_inputs: bool = False,
     stop_gradient: StopGradient = None,
 ) -> onnx.ModelProto:
@@ -64,7 +62,7 @@ def add_tangents(
     *,
     of: Patterns | None = None,
     wrt: Patterns | None = None,
-    ties: str = "all",
+    ties: str = "split",
     stop_gradient: StopGradient = None,
 ) -> onnx.ModelProto:
     """Forward mode: inputs `<name>_tangent` for `wrt`, and outputs `<name>_tangent` for `of`."""
@@ -90,6 +88,7 @@ def reverse(
 ) -> Differentiated:
     """By default, values above rank 0 take seeds. With `expose`, all of `of` become outputs.
 
+    Once `takes_seed` picks a value, those that it does not pick add no gradient.
     Without a provider, the graph is one for any of them.
     """
     op, interface = traced.engine.op, traced.interface
@@ -111,7 +110,7 @@ def reverse(
                 if name in fed
                 else _ones_like(op, traced.values[name]),
             )
-            for name in chosen
+            for name in (fed if takes_seed and fed else chosen)
         ]
         found = traced.engine.pull_back(seeds, list(traced.wrt.values()))
     derivatives = _new_outputs(traced, traced.wrt, found, "grad")
@@ -176,10 +175,7 @@ def _attach_loss(traced: Traced, of: Patterns | None, loss: LossLike) -> dict[st
         raise UsageError(
             f"a loss is on one value, but `of` gives {quoted(on)}: pass a Loss for each"
         )
-    losses, interface = as_losses(loss, next(iter(on), None)), traced.interface
-    values = with_classifier_logits(traced.engine.op, traced.model, traced.values)
-    attacher = Attacher(traced.engine.op, traced.model, values, interface, traced.names)
-    total = attacher.attach(losses)
+    total, interface = traced.loss(as_losses(loss, next(iter(on), None))), traced.interface
     is_own = loss == "loss" and "loss" in interface.outputs and traced.values["loss"].shape == ()
     name = "loss" if is_own else traced.names.claim("loss")
     interface.outputs.setdefault(name, total)

@@ -96,6 +96,28 @@ class ControlTracer(Tracer):
         stacked = [s if s.shape is None else s.with_shape((length, *s.shape)) for s in slices]
         return self.add(node, final + stacked) if final or stacked else []
 
+    def computed_inside(self, y: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Internal. An elementwise function of a result of an If or a Loop, as one more result.
+
+        The function sees the value as its body makes it. None for a Loop's state.
+        """
+        node, outer = y.node, self.scope
+        assert node is not None
+        place = next(index for index, own in enumerate(node.outputs) if own is y)
+        is_loop = node.op_type == "Loop"
+        if is_loop and place < len(node.inputs) - 2:
+            return None
+        try:
+            for body in node.bodies:
+                self.scope = body.scope
+                body.outputs.append(function(body.outputs[place + is_loop]))
+        finally:
+            self.scope = outer
+            self.revision += 1
+        of = replace(y.type, dtype=node.bodies[0].outputs[-1].dtype)
+        node.outputs += (Tensor(self, of, y.scope, node),)
+        return node.outputs[-1]
+
     def _scalar(self, x: Tensor) -> Tensor:
         return x if x.shape == () else self.emit("Reshape", x, [])[0]
 

@@ -25,6 +25,7 @@ from .values import OWN_DOMAIN, Node, Scope, Spelling, Tensor
 MOST_CONSTANT_ELEMENTS = 256
 STRAIGHT_THROUGH = "StraightThrough"
 LINEAR = "Linear"
+ROUNDED = "Rounded"  # a logarithm that the file may round to infinity, beside its finite value
 COMPLAINT = "onnxgrad says: "  # starts the name of a node that stops the run on bad data
 NO_SHAPE = (-2,)  # Reshape refuses it
 
@@ -43,6 +44,7 @@ class Tracer:
         self._size_sums: dict[object, Symbol] = {}
         self.sizes: SharedSizes | None = None  # set, in a graph that reads each size only once
         self._markers: list[Node] = []  # the straight_through nodes, oldest first
+        self.pinned: set[Tensor] = set()  # inner values that a gradient will be taken in
 
     def placeholder(self, of: Type, name: str | None = None) -> Tensor:
         """Internal. An input of the current graph or body."""

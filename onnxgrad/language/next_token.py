@@ -32,7 +32,7 @@ def trace_next_token(
     network: Network, config: Config, loss: Loss, weighed: Mapping[str, RowAxis] | None = None
 ) -> Objective:
     op, key = Recorder(master_dtype([network])), loss.target or LABELS
-    if loss.class_axis != -1:
+    if loss.class_axis not in (None, -1):
         raise UsageError(f"{NEXT_TOKEN} takes no class_axis")
     if reason := why_unfit(network.model, loss.on):
         raise ModelError(f"{NEXT_TOKEN} cannot train it, since {reason}")
@@ -59,10 +59,10 @@ def trace_next_token(
                 f"{NEXT_TOKEN} needs logits for each token, not of shape {logits.shape}"
             )
         if weighed is None:
-            mean = cross_entropy(logits, targets, **loss.options)
+            mean = cross_entropy(logits, targets, **loss.options, class_axis=-1)
         else:
             weights = RowWeights(op, batch, weighed, master_dtype([network]))
-            each = cross_entropy(logits, targets, **loss.options, reduction="none")
+            each = cross_entropy(logits, targets, **loss.options, class_axis=-1, reduction="none")
             mean, batch[SAMPLE_WEIGHT] = (
                 weights.of_labels(each, targets, loss, FIRST),
                 weights.input,

@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, UsageError, notify
-from ..graph.builder import Builder, builder_of
-from ..graph.traits import traits_of
+from ..errors import DataError, UsageError
+from ..graph.builder import Builder
 from ..graph.types import INT64, DType
 from ..graph.values import Tensor
 from .means import mean_of
 
 _SLACK = 1e-4  # a resized or averaged mask can be just outside its range
-_SQUASHING = ("Softmax", "Sigmoid")
-_NOT_ON_PROBABILITIES = ("cross_entropy", "bce_with_logits", "focal", "ctc", "nll", "kl_div")
-SQUASHED = "Squashed"  # what a value of a called model is `known_as`, if it comes from one of those
 
 
 def reduced(op: Builder, each: Tensor, count: Tensor, reduction: str) -> Tensor:
@@ -74,7 +70,9 @@ def paired(op: Builder, prediction: Tensor, target: Any) -> tuple[Tensor, Tensor
     return prediction, op.assume(fitted(op, values, prediction, target), prediction)
 
 
-def classes_last(op: Builder, x: Tensor, class_axis: int) -> Tensor:
+def classes_last(op: Builder, x: Tensor, class_axis: int | None) -> Tensor:
+    if class_axis is None:
+        return x
     if x.shape is not None and not -x.rank <= class_axis < x.rank:
         raise UsageError(f"the prediction has rank {x.rank}: no axis {class_axis} for classes")
     return x if class_axis == -1 else op.move_axis(x, class_axis, -1)
@@ -105,33 +103,3 @@ def as_masses(op: Builder, target: Tensor, loss: str) -> Tensor:
     return op.checked(
         target, ~(target < -_SLACK), f"the targets of {loss} cannot be negative: pass probabilities"
     )
-
-
-def squashed_by(x: Tensor) -> tuple[str, str | None] | None:
-    """If `x` comes from Softmax or Sigmoid: which, and the name of the logits before it."""
-    while x.node is not None:
-        if x.meaning and x.meaning.op_type == SQUASHED:
-            return x.meaning.attributes["by"], x.meaning.attributes["logits"]
-        if x.node.operator in _SQUASHING:
-            return x.node.op_type, x.node.operands[0].name
-        moves = traits_of(x.node.operator).rearranges or x.node.op_type in ("Normalizer", "Gather")
-        if not moves or x.node.op_type == "Concat":
-            break
-        x = x.node.operands[0]
-    return None
-
-
-def warn_if_squashed(loss: str, prediction: Tensor, what: str | None = None) -> None:
-    """Without `what`, the caller is an objective. A named loss has had its notice already."""
-    in_objective = builder_of(prediction).notation.in_objective
-    by, logits = squashed_by(prediction) or (None, None)
-    if by is None or loss not in _NOT_ON_PROBABILITIES or not (what or in_objective):
-        return
-    takes_logarithms = loss in ("nll", "kl_div")
-    remedy = (
-        f"put the loss on '{logits}'"
-        if logits and not takes_logarithms
-        else "write a loss on its logarithm"
-    )
-    wanted = "log-probabilities" if takes_logarithms else "logits"
-    notify(f"{loss} expects {wanted}, but {what or 'its prediction'} comes from {by}: {remedy}")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..autodiff.backward import Engine
@@ -12,10 +14,10 @@ from ..graph.builder import Builder, Size
 from ..graph.names import quoted, spellings
 from ..graph.types import FLOAT32, FLOATS, HALVES, Dim, Symbol, Type, type_from_proto, unknown_shape
 from ..graph.values import Tensor
-from .arguments import SQUASHED, as_tensor, squashed_by
+from .arguments import as_tensor
 from .batch import TracedBatch
 from .lookups import NoSuchName, Strict
-from .probabilities import logits_name, with_classifier_logits
+from .meanings import Meaning, meaning_of, row_axis_of
 from .recording import Recorder
 
 
@@ -141,25 +143,32 @@ class Result(Strict[Tensor]):
             input_names=[*inputs],
             original=original,
             names=[],
+            row_axes=[],
             row_by_row=rows is not None,
         )
         self._declared = {y.name: type_from_proto(y.type).shape for y in model.proto.graph.output}
         # The model is traced aside, only to learn the types of its values.
         aside = Builder()
         bound = BoundNetwork(Engine(aside, quiet=True), network, op.notation.float_dtype, None)
-        values = bound(
-            {
-                n: aside.placeholder(
-                    x.type if rows is None or not x.shape else x.type.with_shape((1, *x.shape[1:])),
-                    n,
-                )
-                for n, x in inputs.items()
-            },
-            original=original,
-        )
-        values = with_classifier_logits(aside, model, values)
-        names = (*model.outputs, *model.inner_values, *map(logits_name, model.scores))
-        self._known = {n: (values[n].type, squashed_by(values[n])) for n in names if n in values}
+        own = {
+            n: aside.placeholder(
+                x.type if rows is None or not x.shape else x.type.with_shape((1, *x.shape[1:])), n
+            )
+            for n, x in inputs.items()
+        }
+        values = bound(own, original=original)
+        for name in network.changing:  # a meaning goes by the values that the file stores
+            bound.state[network.prefix + name].stored = network.model.stored[name]
+        self._known = {n: values[n] for n in (*model.outputs, *model.inner_values) if n in values}
+        self._inputs, self._network, self._original = list(own.values()), network, original
+
+    def _meaning(self, name: str) -> Meaning:
+        """Worked out once, since the trainer later lets go of the file's weights."""
+        y, found = self._known[name], self._network.meanings
+        if (name, self._original) not in found:
+            found[name, self._original] = meaning_of(y)
+        meaning: Meaning = found[name, self._original]
+        return replace(meaning, row_axis=row_axis_of(y, self._inputs))
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._known:
@@ -167,21 +176,21 @@ class Result(Strict[Tensor]):
                 name, "the model has no output or inner value", self._known, self._outputs
             )
         if name not in self._fetched:
-            of, squashed = self._known[name]
-            declared = self._declared.get(name)
+            of, declared = self._known[name].type, self._declared.get(name)
             if of.shape is None and declared and self._op.notation.in_objective:
                 of = of.with_shape(unknown_shape(len(declared)))  # checked when it runs
             if self._rows is not None:
-                if not of.shape or of.shape[0] != 1:
+                axis = row_axis_of(self._known[name], self._inputs)
+                if not of.shape or of.shape[axis] != 1:
                     raise UsageError(
-                        f"the model takes one row at a time, and its '{name}' does not start with an axis"
-                        " of size 1 to join them on: export it with a dynamic batch axis"
+                        f"the model takes one row at a time, and its '{name}' has no axis of size 1"
+                        " to join them on: export it with a dynamic batch axis"
                     )
-                of = of.with_shape((self._rows, *of.shape[1:]))
+                of = of.with_shape((*of.shape[:axis], self._rows, *of.shape[axis + 1 :]))
+                self._node.attributes["row_axes"].append(axis)
             y = self._fetched[name] = self._op.add_output(self._node, of, self._scope)
             self._node.attributes["names"].append(name)
-            if squashed:
-                self._op.known_as(SQUASHED, y, by=squashed[0], logits=squashed[1])
+            self._op.meanings[y] = partial(self._meaning, name)
         return self._fetched[name]
 
     def __iter__(self) -> Iterator[str]:

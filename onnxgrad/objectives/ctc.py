@@ -8,6 +8,7 @@ from ..errors import UsageError
 from ..graph.builder import Builder, builder_of
 from ..graph.control import Trip
 from ..graph.values import Tensor
+from . import predictions
 from .arguments import as_labels, reduced
 
 _IMPOSSIBLE = -1e30  # as a log-probability. Minus infinity would give NaN gradients.
@@ -22,15 +23,16 @@ def ctc(
     *,
     zero_infinity: bool = False,
     reduction: str = "mean",
+    from_logits: bool | None = None,
 ) -> Tensor:
-    """PyTorch's `ctc_loss`, but on log-probabilities of shape [batch, time, classes].
+    """PyTorch's `ctc_loss`, but on a prediction of shape [batch, time, classes].
 
     `targets` is [batch, longest], padded with anything, or all targets joined in one vector.
     The mean is over rows, of each row's loss divided by its target's length. A row whose input
     is too short for its target has an infinite loss, or 0 with `zero_infinity`.
     """
     op = builder_of(log_probabilities)
-    log_p = op.widened(log_probabilities)
+    log_p = predictions.log_probabilities(log_probabilities, from_logits, -1)
     if log_p.shape is None:
         log_p = op.reshape(log_p, op.Reshape(op.Shape(log_p), [3]))
     if log_p.rank != 3:

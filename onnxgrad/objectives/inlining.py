@@ -17,7 +17,7 @@ from ..graph.sizes import SharedSizes
 from ..graph.types import INT64, Dim, Symbol, Type
 from ..graph.values import Node, Scope, Tensor, ancestors
 from .chunking import FOR_EACH_LABEL, Chunker
-from .probabilities import with_classifier_logits
+from .logarithms import FORMS
 from .recording import DEFERRED
 from .tracing import Objective
 
@@ -90,6 +90,7 @@ class Inliner(Builder):
             # Simplification would otherwise go round a value that a gradient is taken in.
             pairs = zip(node.outputs, results, strict=False)
             results = [self.distinct(new) if old in self._pinned else new for old, new in pairs]
+            self.pinned.update(results if self._pinned.intersection(node.outputs) else ())
         for old, new in zip(node.outputs, results, strict=True):
             self._keep_equal_sizes(old, new)
         return results
@@ -123,6 +124,8 @@ class Inliner(Builder):
         about = node.attributes
         if node.op_type == "Gradient":
             return self._gradient(node, *inputs)
+        if node.op_type == "Form":
+            return [FORMS[about["form"]](self, *inputs)]
         network = self.networks[about["key"]]
         if node.op_type == "Weight":
             return [network.weight(about["name"])]
@@ -133,25 +136,30 @@ class Inliner(Builder):
             values = network(
                 dict(zip(about["input_names"], arguments, strict=True)), pinned, about["original"]
             )
-            if any(name not in values for name in fetched):
-                values = with_classifier_logits(self, network.model, values)
             return [self._with_rank(values[name], y) for name, y in fetched.items()]
 
         if about["row_by_row"] and pinned:
             raise about["place"].error(
                 f"op.grad cannot take '{pinned[0]}' of a model that takes one row at a time"
             )
-        results = self._row_by_row(call, inputs) if about["row_by_row"] else call(*inputs)
+        if about["row_by_row"]:
+            results = self._row_by_row(call, inputs, about["row_axes"])
+        else:
+            results = call(*inputs)
         self.model_values += results
         return [self.stop_gradient(y) for y in results] if about["original"] else results
 
-    def _row_by_row(self, call: Callable[..., list[Tensor]], inputs: list[Tensor]) -> list[Tensor]:
-        """A model that was exported for one row, on each row in turn."""
+    def _row_by_row(
+        self, call: Callable[..., list[Tensor]], inputs: list[Tensor], axes: Sequence[int]
+    ) -> list[Tensor]:
+        """A model that was exported for one row, on each row in turn. Its results have them on `axes`."""
 
         def step(row: Tensor, _: list[Tensor]) -> Trip:
-            return Trip([], [y[0] for y in call(*(x[row][None] if x.shape else x for x in inputs))])
+            results = call(*(x[row][None] if x.shape else x for x in inputs))
+            return Trip([], [self.Squeeze(y, [k]) for y, k in zip(results, axes, strict=True)])
 
-        return self.loop(self.scalar(self.dim(next(x for x in inputs if x.shape), 0)), [], step)
+        stacks = self.loop(self.scalar(self.dim(next(x for x in inputs if x.shape), 0)), [], step)
+        return [self.move_axis(y, 0, axis) for y, axis in zip(stacks, axes, strict=True)]
 
     def _with_rank(self, y: Tensor, traced: Tensor) -> Tensor:
         """Where inference could not tell a rank, the objective went by the one in the file."""

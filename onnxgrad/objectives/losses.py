@@ -1,4 +1,8 @@
-"""The built-in losses, with PyTorch's definitions. `onnxgrad.losses` is their public home."""
+"""The built-in losses, with PyTorch's definitions. `onnxgrad.losses` is their public home.
+
+A loss on classes reads logits, probabilities or log-probabilities, whichever the graph shows its
+prediction to hold. `from_logits` and `class_axis` override what it shows.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +23,16 @@ from .arguments import (
     for_each_class,
     paired,
     reduced,
-    squashed_by,
-    warn_if_squashed,
 )
 from .chunking import Figure, for_each_label
+from .logarithms import softplus
+from .predictions import (
+    binary_logits,
+    class_axis_of,
+    class_logits,
+    log_probabilities,
+    probabilities,
+)
 
 Weights: TypeAlias = Sequence[float] | Tensor | None
 
@@ -65,36 +75,44 @@ def cosine(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tenso
     return reduced(op, each, op.Size(each), reduction)
 
 
-def kl_div(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
-    """From log-probabilities and probabilities. The mean is over rows, as in `batchmean`."""
-    warn_if_squashed("kl_div", prediction)
-    op = builder_of(prediction)
-    log_p, target = paired(op, prediction, target)
+def kl_div(
+    prediction: Tensor,
+    target: Any,
+    *,
+    reduction: str = "mean",
+    from_logits: bool | None = None,
+    class_axis: int | None = None,
+) -> Tensor:
+    """The divergence from the probabilities in `target`. The mean is over rows, as in `batchmean`."""
+    op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
+    log_p, target = paired(op, log_probabilities(prediction, from_logits, class_axis), target)
     target = as_masses(op, target, "kl_div")
     possible = ~(target <= 0)  # true of NaN, which must reach the loss
     excess = op.Log(op.Where(possible, target, 1)) - op.Where(possible, log_p, 0)
     return reduced(op, target * excess, op.scalar(op.dim(log_p, 0)), reduction)
 
 
-def bce_with_logits(
-    prediction: Tensor, target: Any, *, class_weights: Weights = None, reduction: str = "mean"
+def bce(
+    prediction: Tensor,
+    target: Any,
+    *,
+    class_weights: Weights = None,
+    reduction: str = "mean",
+    from_logits: bool | None = None,
 ) -> Tensor:
-    """Binary cross-entropy from logits. `class_weights` is PyTorch's `pos_weight`."""
-    warn_if_squashed("bce_with_logits", prediction)
+    """Binary cross-entropy. `class_weights` is PyTorch's `pos_weight`."""
     op = builder_of(prediction)
-    logits, target = paired(op, prediction, target)
-    target, softplus = as_chances(op, target, "bce_with_logits"), _softplus(op, logits)
+    logits, target = paired(op, binary_logits(prediction, from_logits), target)
+    target, if_no = as_chances(op, target, "binary cross-entropy"), softplus(op, logits)
     if class_weights is None:
-        each = softplus - logits * target
+        each = if_no - logits * target
     else:
         positive = for_each_class(op, class_weights, logits) * target
-        each = positive * (softplus - logits) + (1 - target) * softplus
+        each = positive * (if_no - logits) + (1 - target) * if_no
     return reduced(op, each, op.Size(logits), reduction)
 
 
-def _softplus(op: Builder, x: Tensor) -> Tensor:
-    """It never overflows. The kinks of Max and Abs cancel at 0, as Max splits a tie."""
-    return op.Max(x, 0) + op.Log(1 + op.Exp(-abs(x)))
+bce_with_logits = bce
 
 
 class _Labelled(NamedTuple):
@@ -172,13 +190,13 @@ def nll(
     *,
     ignore_index: int = -100,
     class_weights: Weights = None,
-    class_axis: int = -1,
+    class_axis: int | None = None,
     reduction: str = "mean",
+    from_logits: bool | None = None,
 ) -> Tensor:
-    """The negative log-likelihood of class indices, from log-probabilities."""
-    warn_if_squashed("nll", prediction)
-    op = builder_of(prediction)
-    log_p = classes_last(op, op.widened(prediction), class_axis)
+    """The negative log-likelihood of class indices."""
+    op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
+    log_p = classes_last(op, log_probabilities(prediction, from_logits, class_axis), class_axis)
     known = _Labelled.of(op, log_p, target, ignore_index, class_weights)
     picked = op.Where(known.ignored, 0, _picked(op, known.rows, known.chosen))
     return known.reduced(op, picked * -known.weights, reduction)
@@ -191,15 +209,16 @@ def cross_entropy(
     ignore_index: int = -100,
     class_weights: Weights = None,
     label_smoothing: float = 0.0,
-    class_axis: int = -1,
+    class_axis: int | None = None,
     reduction: str = "mean",
+    from_logits: bool | None = None,
 ) -> Tensor:
-    """From logits, and class indices or, if `target` holds floats, probabilities."""
+    """The log loss of class indices or, if `target` holds floats, of probabilities."""
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    warn_if_squashed("cross_entropy", prediction)
-    op = builder_of(prediction)
-    logits = classes_last(op, op.widened(prediction), class_axis)
+    op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
+    scores = class_logits(prediction, from_logits, class_axis)
+    logits = classes_last(op, scores, class_axis)
     even_share = label_smoothing / op.scalar(op.dim(logits, -1), logits.dtype)
 
     def weighted(x: Tensor) -> Tensor:
@@ -209,7 +228,7 @@ def cross_entropy(
     if as_tensor(op, target).is_float:
         if ignore_index != -100:
             raise UsageError("ignore_index needs class indices, and the target holds floats")
-        chances = classes_last(op, _paired_with_classes(op, prediction, target), class_axis)
+        chances = classes_last(op, _paired_with_classes(op, scores, target), class_axis)
         smoothed = as_masses(op, chances, "cross_entropy") * (1 - label_smoothing) + even_share
         each = -op.sum(op.Where(smoothed > 0, weighted(logits), 0) * smoothed, [-1])
         return reduced(op, each, op.Size(each), reduction)
@@ -245,17 +264,17 @@ def focal(
     alpha: float | None = None,
     ignore_index: int = -100,
     class_weights: Weights = None,
-    class_axis: int = -1,
+    class_axis: int | None = None,
     reduction: str = "mean",
+    from_logits: bool | None = None,
 ) -> Tensor:
-    """Cross-entropy from logits, times (1 - p)^gamma, where p is the chance of the right answer.
+    """Cross-entropy times (1 - p)^gamma, where p is the chance of the right answer.
 
     With class indices the classes exclude each other. With a target of the prediction's shape
     each logit is a yes or a no, and `alpha` weighs the yeses against `1 - alpha`.
     """
     if not gamma >= 0 or not (alpha is None or 0 <= alpha <= 1):
         raise UsageError("gamma cannot be negative, and alpha must be from 0 to 1")
-    warn_if_squashed("focal", prediction)
     op = builder_of(prediction)
 
     def focus(miss: Tensor) -> Tensor:
@@ -267,15 +286,16 @@ def focal(
             raise UsageError(
                 "alpha is for yes-or-no targets: with class indices, use class_weights"
             )
-        logits = classes_last(op, op.widened(prediction), class_axis)
+        class_axis = class_axis_of(prediction, class_axis)
+        logits = classes_last(op, class_logits(prediction, from_logits, class_axis), class_axis)
         known = _Labelled.of(op, logits, target, ignore_index, class_weights)
         log_p = known.log_chance(op)
         return known.reduced(op, log_p * focus(1 - op.Exp(log_p)) * -known.weights, reduction)
     if class_weights is not None or ignore_index != -100:
         raise UsageError("class_weights and ignore_index need class indices as the target")
-    logits, yes = paired(op, prediction, target)
+    logits, yes = paired(op, binary_logits(prediction, from_logits), target)
     yes, p = as_chances(op, yes, "focal"), op.Sigmoid(logits)
-    each = (_softplus(op, logits) - logits * yes) * focus(p * (1 - yes) + (1 - p) * yes)
+    each = (softplus(op, logits) - logits * yes) * focus(p * (1 - yes) + (1 - p) * yes)
     each = each if alpha is None else each * (alpha * yes + (1 - alpha) * (1 - yes))
     return reduced(op, each, op.Size(logits), reduction)
 
@@ -299,33 +319,31 @@ def dice(
     smooth: float = 1e-5,
     from_logits: bool | None = None,
     ignore_index: int = -100,
-    class_axis: int = -1,
+    class_axis: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     """1 - (2 Σ p t + smooth) / (Σ p + Σ t + smooth), over the positions of each row.
 
     The target is a mask of the prediction's shape, or class indices, with which each class of
-    each row gets its own score. By default a prediction that comes from Sigmoid or Softmax is
-    read as probabilities, and any other as logits.
+    each row gets its own score.
     """
     if not smooth >= 0:
         raise UsageError(f"smooth cannot be negative: {smooth}")
     op = builder_of(prediction)
-    squash = squashed_by(prediction) is None if from_logits is None else from_logits
     if _holds_labels(op, prediction, target):
-        scores = classes_last(op, op.widened(prediction), class_axis)
+        class_axis = class_axis_of(prediction, class_axis)
+        scores = classes_last(op, probabilities(prediction, from_logits, class_axis), class_axis)
         known = _Labelled.of(op, scores, target, ignore_index, None)
         classes = op.dim(scores, -1)
         chosen = op.checked(known.chosen, known.chosen < classes, _BAD_LABEL)
-        p = (op.Softmax(known.rows, axis=1) if squash else known.rows) * known.weights
+        p = known.rows * known.weights
         t = op.cast(op.Equal(chosen, op.arange(classes)), p.dtype) * known.weights
         sizes = [op.dim(scores, 0), -1, classes]
     else:
         if ignore_index != -100:
             raise UsageError("ignore_index needs class indices as the target")
-        scores, t = paired(op, prediction, target)
-        p, t = op.Sigmoid(scores) if squash else scores, as_chances(op, t, "dice")
-        sizes = [op.dim(scores, 0), -1]
+        p, t = paired(op, probabilities(prediction, from_logits, None), target)
+        t, sizes = as_chances(op, t, "dice"), [op.dim(p, 0), -1]
     shared, both = (op.sum(op.reshape(x, sizes), [1]) for x in (p * t, p + t))
     each = 1 - (2 * shared + smooth) / (both + smooth)
     return reduced(op, each, op.Size(each), reduction)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 
 from ..graph.builder import Builder, builder_of
 from ..graph.values import Tensor, ancestors
@@ -11,11 +11,26 @@ from ..graph.values import Tensor, ancestors
 _MEAN = "Mean"
 
 
-class Term(NamedTuple):
-    """One addend of a loss or a metric: `total / count`, or just `total`."""
+@dataclass(frozen=True)
+class Term:
+    """One addend of a loss or a metric: `total / (max(count, least) + extra)`, or just `total`."""
 
     total: Tensor
     count_of: Tensor | None = None
+    least: float = 0.0  # like `extra`, it keeps a count of 0 from the division
+    extra: float = 0.0
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.total] if self.count_of is None else [self.total, self.count_of]
+
+    @property
+    def is_plain_mean(self) -> bool:
+        return self.count_of is not None and not (self.least or self.extra)
+
+    def mapped(self, copy: Callable[[Tensor], Tensor]) -> Term:
+        count = None if self.count_of is None else copy(self.count_of)
+        return replace(self, total=copy(self.total), count_of=count)
 
 
 def divided(term: Term) -> Tensor:
@@ -24,6 +39,7 @@ def divided(term: Term) -> Tensor:
         return term.total
     op = builder_of(term.total)
     count = op.cast(term.count_of, term.total.dtype)
+    count = (op.Max(count, term.least) if term.least else count) + term.extra
     inverse = op.Where(op.Equal(count, 0), 0, op.Reciprocal(count))
     inverse.unbounded = False
     return term.total * inverse
@@ -40,7 +56,7 @@ def terms_of(y: Tensor, from_batch: set[Tensor], from_weights: set[Tensor]) -> l
     The sets hold the values that depend on the batch and on weights.
     """
     op = builder_of(y)
-    totals: dict[Tensor | None, Tensor] = {}  # terms with one count are added up
+    totals: dict[object, Term] = {}  # terms with one divisor are added up
     constant: list[Tensor] = []
     pending = [(y, op.constant(1, y.dtype))]
     while pending:
@@ -49,13 +65,16 @@ def terms_of(y: Tensor, from_batch: set[Tensor], from_weights: set[Tensor]) -> l
         if term is None and x in from_batch and (addends := _addends(op, x, from_batch)):
             pending += [(addend, factor * _number(op, own, y)) for addend, own in reversed(addends)]
             continue
-        total, count = term or Term(x)
-        total = _number(op, total, y) * factor
+        term = term or Term(x)
+        total, key = (
+            _number(op, term.total, y) * factor,
+            (id(term.count_of), term.least, term.extra),
+        )
         if x not in from_batch:
             constant.append(total)
         else:
-            totals[count] = totals[count] + total if count in totals else total
-    terms = [Term(total, None if c is None else op.reshape(c, [])) for c, total in totals.items()]
+            totals[key] = replace(term, total=totals[key].total + total if key in totals else total)
+    terms = [term.mapped(lambda x: op.reshape(x, [])) for term in totals.values()]
     return [*terms, Term(op.Sum(*constant))] if constant else terms
 
 
@@ -71,14 +90,44 @@ def _as_mean(
     op: Builder, x: Tensor, from_batch: set[Tensor], from_weights: set[Tensor]
 ) -> Term | None:
     if x.meaning and x.meaning.op_type == _MEAN:
-        return Term(*x.meaning.operands)
+        return Term(x.meaning.operands[0], x.meaning.operands[1])
     if (node := x.made_by("ReduceMean")) and not _is_number(node.operands[0]):
         return Term(op.sum(node.operands[0]), op.Size(node.operands[0]))
-    if node := x.made_by("Div"):  # as in (losses * mask).sum() / mask.sum()
-        total, count = node.operands
-        if count in from_batch and count not in from_weights and _is_sum(op, total, from_batch):
-            return Term(total, count)
+    if not (node := x.made_by("Div")):
+        return None
+    total, divisor = node.operands  # as in (losses * mask).sum() / mask.sum()
+    if divisor not in from_batch or divisor in from_weights:
+        return None
+    count, least, extra = _unguarded(divisor)
+    if _is_sum(op, total, from_batch):
+        return Term(total, count, least, extra)
+    above, below = (_unmoved(each).made_by("ReduceMean") for each in (total, count))
+    if above and below and not least:  # as in (losses * mask).mean() / mask.mean()
+        (a, *_), (b, *_) = above.operands, below.operands
+        ratio = op.scalar(op.Size(b), a.dtype) / op.scalar(op.Size(a), a.dtype)
+        return Term(op.sum(a) * ratio, op.sum(b + extra))
     return None
+
+
+def _unmoved(x: Tensor) -> Tensor:
+    while (node := x.made_by("Identity", "Cast", "Reshape", "Squeeze")) and x.is_float:
+        if not _is_number(node.operands[0]):
+            break
+        x = node.operands[0]
+    return x
+
+
+def _unguarded(divisor: Tensor) -> tuple[Tensor, float, float]:
+    """The count, least and extra for which this is max(count, least) + extra."""
+    guards = []
+    for op_types in (("Add",), ("Max", "Clip")):
+        node, guard = _unmoved(divisor).made_by(*op_types), 0.0
+        if node and len(node.inputs) == len(node.operands) == 2:
+            number, other = sorted(node.operands, key=lambda x: x.const is None)
+            if number.const is not None and number.const.size == 1 and number.const.item() > 0:
+                divisor, guard = other, float(number.const.item())
+        guards.append(guard)
+    return divisor, guards[1], guards[0]
 
 
 def _is_sum(op: Builder, x: Tensor, from_batch: set[Tensor]) -> bool:

@@ -20,7 +20,7 @@ PADDING = -100
 NEXT_TOKEN = "next_token"  # cross-entropy for a language model. See language/next_token.py
 
 
-def _ctc_on_logits(
+def _ctc_on_padded_labels(
     prediction: Tensor,
     target: Tensor,
     *,
@@ -28,24 +28,23 @@ def _ctc_on_logits(
     blank: int = 0,
     ignore_index: int = PADDING,
     zero_infinity: bool = False,
+    from_logits: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
     op = builder_of(prediction)
     frames = op.scalar(op.dim(prediction, 1)) if input_lengths is None else input_lengths
     lengths = op.sum(op.cast(~op.Equal(target, ignore_index), INT64), [1])
-    log_p = op.LogSoftmax(prediction, axis=-1)
-    return ctc(
-        log_p, target, frames, lengths, blank, zero_infinity=zero_infinity, reduction=reduction
-    )
+    options: dict[str, Any] = {"zero_infinity": zero_infinity, "from_logits": from_logits}
+    return ctc(prediction, target, frames, lengths, blank, **options, reduction=reduction)
 
 
 BUILT_IN: dict[str, LossFunction] = {
     name: getattr(losses, name)
-    for name in "mse l1 huber cross_entropy bce_with_logits nll cosine kl_div dice focal".split()
-} | {"ctc": _ctc_on_logits}
+    for name in "mse l1 huber cross_entropy bce bce_with_logits nll cosine kl_div dice focal".split()
+} | {"ctc": _ctc_on_padded_labels}
 _ON_LABELS = ("cross_entropy", "nll", "focal", "ctc")
 _ON_EITHER = ("cross_entropy", "focal", "dice")
-_FOR_EVERY_KIND = ("kind", "on", "target", "weight", "class_axis", "labels")
+_FOR_EVERY_KIND = ("kind", "on", "target", "weight", "class_axis", "time_axis", "labels")
 
 
 @dataclass(frozen=True)
@@ -64,16 +63,17 @@ class Loss:
     ignore_index: int = PADDING
     class_weights: Sequence[float] | None = None
     label_smoothing: float = 0.0
-    class_axis: int = -1
+    class_axis: int | None = None  # default: where the graph puts the classes
     labels: bool | None = None  # whether targets are class indices; default: by kind
     delta: float = 1.0  # where huber turns from square to line
     gamma: float = 2.0  # of focal, like `alpha`
     alpha: float | None = None
-    smooth: float = 1e-5  # of dice, like `from_logits`
-    from_logits: bool | None = None
-    blank: int = 0  # of ctc, like the next two
+    smooth: float = 1e-5  # of dice
+    from_logits: bool | None = None  # default: by what the prediction can hold
+    blank: int = 0  # of ctc, like the next three
     input_lengths: str | None = None  # the key of each row's number of time steps; default: all
     zero_infinity: bool = False
+    time_axis: int | None = None  # default: where the graph puts the steps
 
     def __post_init__(self) -> None:
         if not 0 <= self.label_smoothing <= 1 or self.delta <= 0:
@@ -84,6 +84,8 @@ class Loss:
             ]
             if ("cross_entropy" if self.kind == NEXT_TOKEN else self.kind) not in kinds:
                 raise UsageError(f"{option} applies only to {' and '.join(kinds)}")
+        if self.time_axis is not None and self.kind != "ctc":
+            raise UsageError("time_axis applies only to ctc")
         if self.labels is not None and isinstance(self.kind, str) and self.kind not in _ON_EITHER:
             raise UsageError(f"labels applies only to {' and '.join(_ON_EITHER)}")
 
@@ -98,6 +100,8 @@ class Loss:
         given = {
             f.name: own[f.name] for f in fields(self) if own.get(f.name, f.default) != f.default
         }
+        if self.class_axis == -1:
+            del given["class_axis"]
         return given | self.options | {"kind": name_of(self.kind)}
 
     @property

@@ -10,9 +10,10 @@ from ..graph.builder import Builder
 from ..graph.schemas import find_schema
 from ..graph.types import DType, Symbol, Type
 from ..graph.values import Node, Scope, Tensor, ancestors
+from .meanings import Meaning
 from .user_code import current_place
 
-# The domain of three nodes that stand for more: Call, Weight and Gradient. See inlining.py.
+# The domain of the nodes that stand for more: Call, Weight, Gradient and Form. See inlining.py.
 DEFERRED = "onnxgrad.objective"
 
 
@@ -25,6 +26,7 @@ class Recorder(Builder):
         self.notation.float_dtype = float_dtype
         self.root = self.scope
         self.deferred: list[Node] = []
+        self.meanings: dict[Tensor, Callable[[], Meaning]] = {}  # of the results of model calls
         self._tensors: list[Tensor] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., Any]:

@@ -133,11 +133,12 @@ def _scalars(op: Recorder, returned: Any, place: Place) -> dict[str, Tensor]:
 def split_into_terms(
     op: Recorder, interface: Interface, scalars: Mapping[str, Tensor]
 ) -> Objective:
-    weighted = [y for node in op.deferred for y in node.outputs]
+    op.meanings.clear()  # they hold on to a trace of each model, and so to its weights
+    weighted = [y for node in op.deferred if node.op_type != "Form" for y in node.outputs]
     from_weights = values_read_from(op, weighted, scalars.values(), sizes_too=False)
     arrays = [x for x in interface.inputs.values() if x.shape != ()]
     from_batch = values_read_from(op, arrays, scalars.values(), sizes_too=True)
     figures = {name: terms_of(y, from_batch, from_weights) for name, y in scalars.items()}
-    parts = [x for terms in figures.values() for term in terms for x in term if x is not None]
+    parts = [x for terms in figures.values() for term in terms for x in term.tensors]
     reach = (values_read_from(op, arrays, parts, too) for too in (True, False))
     return Objective(op, interface, figures, next(reach), next(reach))

@@ -56,10 +56,12 @@ class RowWeights:
             return self._evenly(each, FIRST)
         if loss.takes_labels:
             return self.of_labels(each, target, loss, rows)
-        if loss.class_axis != -1:  # the loss has moved the classes to the end
-            rows = rows._replace(axis=rows.axis - (loss.class_axis % prediction.rank < rows.axis))
+        if loss.class_axis not in (None, -1):  # the loss has moved the classes to the end
+            rows = rows._replace(
+                axis=rows.axis - ((loss.class_axis or 0) % prediction.rank < rows.axis)
+            )
         if loss.kind == "kl_div":
-            return self._evenly(each, rows, op.scalar(op.dim(each, 0)))
+            return self._evenly(each, rows, op.scalar(op.dim(each, rows.axis)))
         return self._evenly(each, rows)
 
     def of_labels(self, each: Tensor, labels: Tensor, loss: Loss, rows: RowAxis) -> Tensor:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from ..graph.stored import Stored
 from ..graph.traits import traits_of
 from ..graph.values import Tensor
@@ -24,8 +22,6 @@ def why_a_buffer(
     fed: Collection[Tensor],
     names: Collection[str],
 ) -> str | None:
-    if _is_sinusoidal(stored):
-        return "a table of sines and cosines"
     if not all(use.node.operator in _ARITHMETIC for use in uses):
         return None
     if stored.size == max(stored.shape, default=1):
@@ -98,14 +94,3 @@ def _why_one_number(value: float, size: int, uses: Sequence[Use], readers: Reade
     if value in (3, 6) and (clipped or read_elsewhere or len(others) > 1):
         return "a number of a written-out hard sigmoid"
     return None
-
-
-def _is_sinusoidal(stored: Stored) -> bool:
-    """The positions of a transformer, with sines and cosines in turn or in two halves."""
-    width = stored.shape[-1] if stored.shape else 0
-    if width < 4 or width % 2 or stored.size < 2 * width:
-        return False
-    rows = stored.numpy().reshape(-1, width)[:16].astype(np.float64)
-    pairs = ((rows[:, ::2], rows[:, 1::2]), np.split(rows, 2, axis=1))
-    on_circle = any(np.allclose(np.hypot(a, b), 1, atol=2e-3) for a, b in pairs)
-    return on_circle and len(np.unique(rows)) > 4

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import onnx
@@ -12,10 +13,11 @@ import onnx
 from ..convert.exporting import STAND_IN_KEY, interface_of
 from ..convert.importing import Importer
 from ..convert.stops import Stops
-from ..errors import UsageError, notify
+from ..errors import ModelError, UsageError, notify
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.names import Patterns, as_list, quoted, select, spellings
+from ..graph.values import Tensor, ancestors
 from .merging import Merge, find_merges, hidden_users, parameters_of, stem
 from .records import TRACE_KEY, Call, Read, Records, is_detach, note_of
 
@@ -28,6 +30,7 @@ _PADDING = re.compile(r"\(%\w+, %\w+, (\d+)|.*padding_idx: (\d+)")
 _IN_ORDER = re.compile(
     r"aten\.(add|sub|mul|div|pow|matmul|mm|bmm|linear|conv\w+|cat|where|m..imum|\w+_loss)\."
 )
+_STEPS = ("Round", "Floor", "Ceil", "Sign", "Hardmax")
 _REDUCTION = re.compile(r"aten\.(mean|sum|\w*norm|\w*softmax)\.")
 
 
@@ -50,19 +53,22 @@ def named_stops(given: StopGradient, known: Mapping[str, str]) -> list[str]:
     return select(stop_patterns(given), known, "input, weight or value to stop the gradient at")
 
 
-def find_stops(model: Model, named: Collection[str], recorded: bool = True) -> Stops:
-    """The `named` stops and the recorded ones. Those that seem lost get a notice."""
+def find_stops(
+    model: Model, named: Collection[str], recorded: bool = True, inferred: bool = True
+) -> Stops:
+    """The `named` stops, the `recorded` ones, and those that can be `inferred` from the nodes."""
     if not recorded:
         return Stops(set(named))
     records = Records(model)
     merges = find_merges(records)
     reads, unclear = _recorded_reads(records, merges)
-    unclear = [call for call in unclear if not any(read.name in named for read in call.reads)]
-    if blurred := list(dict.fromkeys(call.name for call in unclear)):
-        notify(
+    blurred = list(dict.fromkeys(call.name for call in unclear))
+    if blurred and not named:
+        raise ModelError(
             f"a detach() before {quoted(blurred, 3)} could not be placed, since the exporter's"
-            " optimizer has merged or dropped calls there, so gradients may differ from PyTorch's:"
-            " export with optimize=False, or name the value in stop_gradient (--stop-gradient)"
+            " optimizer has merged or dropped calls there, so gradients could differ from PyTorch's:"
+            " export with optimize=False, name the value in stop_gradient (--stop-gradient), or"
+            " pass stop_gradient=False for the file's own derivative"
         )
     stops = Stops(set(named), reads, dict(_padding_rows(records)))
     repeated = (merge.calls[0].name for merge in merges if _may_differ(merge, records, stops))
@@ -72,9 +78,7 @@ def find_stops(model: Model, named: Collection[str], recorded: bool = True) -> S
             " detach() or a padding_idx, that could not be placed, and gradients differ from"
             " PyTorch's: export with optimize=False"
         )
-    if not blurred:
-        _notify_of_lost_detaches(records, stops)
-    return stops
+    return stops if blurred else _with_lost_detaches(records, stops, inferred)
 
 
 def _places(reads: Iterable[Read]) -> set[tuple[str, int]]:
@@ -257,8 +261,12 @@ def _may_have_lost_one(result: str, records: Records) -> bool:
     return not any("/grad/" in node.name for node in nodes)
 
 
-def _notify_of_lost_detaches(records: Records, stops: Stops) -> None:
-    """Nobody writes x + (q - x) but to detach a part. Which part, the file cannot tell."""
+def _with_lost_detaches(records: Records, stops: Stops, inferred: bool) -> Stops:
+    """Nobody writes x + (q - x) but to detach a part.
+
+    Where q is a step function of x, that part is q - x, or nothing before it could have learned.
+    Of any other q, the file cannot tell.
+    """
     model = records.model
     suspects = [
         (result, x, stop)
@@ -266,7 +274,7 @@ def _notify_of_lost_detaches(records: Records, stops: Stops) -> None:
         if x not in stops.values and _may_have_lost_one(result, records)
     ]
     if not suspects:
-        return
+        return stops
     op = Builder()
     values = Importer(op, model, set(model.indices) - model.constant_nodes).run(
         interface_of(op, model).inputs
@@ -276,7 +284,12 @@ def _notify_of_lost_detaches(records: Records, stops: Stops) -> None:
         for result, x, stop in suspects
         if x not in values or (values[x].is_float and values[x].const is None)
     ]
-    if suspects:
+    certain = {
+        stop
+        for _, x, stop in suspects
+        if inferred and stop and _rounds(op, values.get(x), values.get(stop))
+    }
+    if suspects := [each for each in suspects if each[2] not in certain]:
         names = [stop for _, _, stop in suspects if stop]
         ways = [f"pass stop_gradient={names} (--stop-gradient)"] if names else []
         if records.calls:
@@ -288,3 +301,18 @@ def _notify_of_lost_detaches(records: Records, stops: Stops) -> None:
             " straight-through estimator whose detach() was lost on export, so its gradient"
             f" cancels too: {', or '.join(ways) or 'name the detached value in stop_gradient'}"
         )
+    return replace(stops, values={*stops.values, *certain}, inferred=bool(certain))
+
+
+def _rounds(op: Builder, x: Tensor | None, difference: Tensor | None) -> bool:
+    """Whether the difference is between `x` and a value that follows it with a slope of 0."""
+    if x is None or difference is None or (node := difference.made_by("Sub")) is None:
+        return False
+    others = [y for y in node.operands if y is not x]
+    reached, sloped = {x}, {x}
+    for each in ancestors(others, op.scope, {x}):
+        if not reached.isdisjoint(each.sources):
+            reached.update(each.outputs)
+        if not sloped.isdisjoint(each.sources) and each.op_type not in _STEPS:
+            sloped.update(y for y in each.outputs if y.is_float)
+    return len(others) == 1 and others[0] in reached - sloped

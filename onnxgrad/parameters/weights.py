@@ -19,6 +19,7 @@ from ..graph.types import FLOATS, Array
 from ..graph.values import Tensor, ancestors, with_nested
 from .aliases import alias_for, is_anonymous
 from .buffers import why_a_buffer
+from .formulas import formula_of, is_round
 from .preprocessing import preprocessing_nodes
 from .readers import Readers, Use
 from .records import Records
@@ -48,6 +49,7 @@ class Weight:
     reason: str  # why it is frozen, or why it trains
     frozen_at_first: str | None  # by the first release's rules, which its checkpoints go on with
     parameters: tuple[str, ...]  # those that the exporter says it holds
+    by_formula: bool = False  # whether it is frozen only for what its values show
 
 
 def find_weights(model: Model) -> dict[str, Weight]:
@@ -87,6 +89,7 @@ def find_weights(model: Model) -> dict[str, Weight]:
         weights[name] = Weight(
             name, name, stored, frozen, uses, structural, reason, first, tuple(parameters)
         )
+    weights |= _made_by_formulas(weights)
     aliases = Names(model.stored)
     # Checkpoints hold aliases, so what has always had one chooses first.
     for weight in sorted(weights.values(), key=lambda weight: bool(weight.frozen_at_first)):
@@ -100,6 +103,45 @@ def find_weights(model: Model) -> dict[str, Weight]:
             alias = aliases.claim(alias_for(*use, _bias_beside(use, readers), proto))
             weights[weight.name] = replace(weight, alias=alias)
     return weights
+
+
+def _made_by_formulas(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """And the biases of zeros that converters give to such a kernel's layer."""
+    free = {name: w for name, w in weights.items() if w.uses and not w.frozen}
+    found = {name: f"{kind}, by its values" for name, w in free.items() if (kind := _formula_in(w))}
+    layers = {use.node for name in found for use in free[name].uses if use.traits.product}
+    for name, weight in free.items():
+        if all(use.node in layers for use in weight.uses) and not weight.stored.numpy().any():
+            found[name] = "a bias of zeros beside a fixed kernel"
+    return {
+        name: replace(free[name], frozen=reason, reason=reason, by_formula=True)
+        for name, reason in found.items()
+    }
+
+
+def _formula_in(weight: Weight) -> str | None:
+    """Layers start their biases and gains from formulas too, so those are not judged."""
+    stored, roles = weight.stored, {_role_of(use) for use in weight.uses}
+    is_vector = stored.size == max(stored.shape, default=1)
+    in_product = any(use.traits.product and use.position < 2 for use in weight.uses)
+    if is_vector and not in_product and (weight.parameters or roles - {None, "weight"}):
+        return None
+    if kind := formula_of(stored):
+        return kind
+    # A kernel may hold quantized numbers as floats.
+    least = 8 if _PARAMETER_NAME.search(weight.name) else 4
+    could_be_sizes = roles == {None} and not weight.parameters and stored.size >= least
+    return "a table of round numbers" if could_be_sizes and is_round(stored) else None
+
+
+def _role_of(use: Use) -> str | None:
+    if not _is_weight_input(use):
+        return None
+    return use.traits.weights.get(use.position, "bias")
+
+
+def with_formulas_trained(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {name: replace(w, frozen=None) if w.by_formula else w for name, w in weights.items()}
 
 
 def as_first_judged(weights: Mapping[str, Weight]) -> dict[str, Weight]:

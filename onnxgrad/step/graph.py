@@ -19,7 +19,7 @@ from ..graph.names import Names, quoted
 from ..graph.types import FLOAT64, DType, Symbol
 from ..graph.values import Tensor
 from ..objectives.inlining import Inliner
-from ..objectives.means import Term, divided
+from ..objectives.means import divided
 from ..objectives.tracing import LOSS, Objective
 from ..optim.groups import Cohort
 from ..optim.update import Scalars, Update
@@ -101,15 +101,12 @@ class StepGraph:
 
         figures = objective.figures | ({} if training else objective.evaluated_only)
         outputs = {} if training else objective.interface.outputs
-        wanted = [x for terms in figures.values() for term in terms for x in term if x is not None]
+        wanted = [x for terms in figures.values() for term in terms for x in term.tensors]
         wanted += outputs.values()
         copies = dict(zip(wanted, op.inline(wanted, self.batch), strict=True))
         self.outputs = {name: copies[y] for name, y in outputs.items()}
         self.figures = {
-            name: [
-                Term(copies[total], None if count is None else copies[count])
-                for total, count in terms
-            ]
+            name: [term.mapped(copies.__getitem__) for term in terms]
             for name, terms in figures.items()
         }
         self.next_statistics = {
@@ -135,7 +132,7 @@ class StepGraph:
     def sums_and_counts(self) -> Tensor:
         """Of every term in `figures`, as a float64 matrix of two rows. No count is written as 1."""
         terms = list(itertools.chain(*self.figures.values()))
-        counts = [self.op.constant(1) if count is None else count for _, count in terms]
+        counts = [self.op.constant(1) if t.count_of is None else t.count_of for t in terms]
         return self.as_vector([*(term.total for term in terms), *counts]).reshape(2, -1)
 
     def as_vector(self, scalars: Iterable[Tensor]) -> Tensor:
@@ -148,18 +145,12 @@ class StepGraph:
         from the same forward pass as these."""
         engine, loss = self.op.engine, self.value(LOSS, shares)
         wrt = [self.state[name] for name in self._step.weights]
-        kept = [
-            x for terms in self.figures.values() for term in terms for x in term if x is not None
-        ]
+        kept = [x for terms in self.figures.values() for term in terms for x in term.tensors]
         with engine.copied([loss, *kept, *self.next_statistics.values()], wrt) as copy:
             loss = copy(loss)
             self.next_statistics = {name: copy(y) for name, y in self.next_statistics.items()}
             self.figures = {
-                name: [
-                    Term(copy(total), None if count is None else copy(count))
-                    for total, count in terms
-                ]
-                for name, terms in self.figures.items()
+                name: [term.mapped(copy) for term in terms] for name, terms in self.figures.items()
             }
             if self._step.recompute:
                 found = gradients_by_recomputing(engine, loss, wrt)

@@ -9,28 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from ..adapters.adapted import IN_SUBGRAPHS, Adapted, adapt
+from ..adapters.adapted import COPIES_UNDONE, IN_SUBGRAPHS, Adapted, adapt
 from ..adapters.head import Head
 from ..adapters.lora import LoRA, layer_names, select_layers
 from ..autodiff.networks import Network, repeated_for_each_row
 from ..autodiff.rewriting import warn_of_unknown_opset
 from ..errors import ModelError, UsageError, notify
 from ..files.model import Model
-from ..graph.names import Patterns, quoted, spellings
+from ..graph.names import Patterns, as_list, quoted, spellings
 from ..graph.types import Array
 from ..language.folders import Folder
+from ..parameters.copies import with_copies_undone
 from ..parameters.detaching import StopGradient, find_stops, named_stops, stop_names
-from ..parameters.doubts import notify_of_doubts
+from ..parameters.doubts import settle_doubts
 from ..parameters.grids import as_stored, find_grids, with_float_copies
 from ..parameters.linear_layers import has_quantized_layers
 from ..parameters.restoring import with_own_parameters
 from ..parameters.tying import find_tied_copies, find_tied_embeddings, with_tied_copies
-from ..parameters.weights import aliases_of, as_first_judged, find_weights
+from ..parameters.weights import aliases_of, as_first_judged, find_weights, with_formulas_trained
 from .selection import Candidates, choose_weights, running_statistics
 from .sources import ALONE, LANGUAGE, ModelsLike, Source, Trained, by_key, own_values, prefix_of
 
 # The rules for what trains, what is tied and where gradients stop. A run keeps those it began with.
-FIRST_RULES, RULES = 1, 2
+FIRST_RULES, SECOND_RULES, RULES = 1, 2, 3
 _NO_VALUES: Mapping[str, Array] = {}
 
 
@@ -64,7 +65,7 @@ class Models:
     request: Request
     spelled: dict[str, str]  # each way to write the name of a tensor that could train
     all_tied: dict[str, str]  # like `tied`, with the pairs that are frozen
-    differs_by_first_rules: bool  # whether those might make another run
+    differs_by: Collection[int]  # the earlier rules that might make another run
 
     @staticmethod
     def of(request: Request, values: Mapping[str, Array] = _NO_VALUES) -> Models:
@@ -74,24 +75,37 @@ class Models:
             key: Source.of(each, request.as_language_model)
             for key, each in by_key(request.given).items()
         }
-        sources, current = {key: each.model for key, each in opened.items()}, request.rules == RULES
+        sources, current = (
+            {key: each.model for key, each in opened.items()},
+            request.rules > FIRST_RULES,
+        )
         folders = {key: each.folder for key, each in opened.items() if each.folder}
         restored = {
             key: with_own_parameters(model) if current and key not in folders else model
             for key, model in sources.items()
         }
+        is_latest = request.rules == RULES
+        changed = {key for key in sources if restored[key] is not sources[key]}
+        undone = {
+            k: with_copies_undone(m) for k, m in restored.items() if is_latest and k not in folders
+        }
+        undone = {key: model for key, model in undone.items() if model is not restored[key]}
+        restored |= undone
         heads, loras = _heads(sources, head), _loras(restored, lora, current)
         if heads.keys() & folders.keys():
             raise UsageError(
                 "a language model's runtime has no use for a head: to add one, give the decoder's"
                 " file and a loss other than next_token"
             )
-        changed = {key for key in sources if restored[key] is not sources[key]}
-        differs = bool(changed)
+        differs, differs_by_second = bool(changed), bool(undone)
 
         def with_additions(key: str, lora: LoRA | None) -> Adapted:
             own = adapt(restored[key], heads.get(key), lora, seed, in_subgraphs=current)
-            marks = {"restored": key in changed, LANGUAGE: key in folders}
+            marks = {
+                "restored": key in changed,
+                COPIES_UNDONE: key in undone,
+                LANGUAGE: key in folders,
+            }
             return replace(own, recipe=own.recipe | {mark: True for mark in marks if marks[mark]})
 
         adapted, candidates = {}, {}
@@ -99,6 +113,8 @@ class Models:
             warn_of_unknown_opset(source)
             own = adapted[key] = with_additions(key, loras.get(key))
             weights = find_weights(own.working)
+            differs_by_second |= any(weight.by_formula for weight in weights.values())
+            weights = weights if is_latest else with_formulas_trained(weights)
             weights = weights if current else as_first_judged(weights)
             tied = first_tied = find_tied_embeddings(weights) if request.tie_embeddings else {}
             if request.tie_embeddings and current:
@@ -134,10 +150,17 @@ class Models:
                 if lora is None and train is None and has_quantized_layers(source):
                     notify("quantized layers train only through LoRA, and will stay as they are")
             recorded = current and request.stop_gradient is not False
-            stops = find_stops(own.working, own_values(key, named), recorded)
+            stops = find_stops(own.working, own_values(key, named), recorded, is_latest)
+            differs_by_second |= stops.inferred
             differs |= bool(stops.reads or stops.padding)
             if current:
-                notify_of_doubts(own.working, {n: weights[n] for n in trained if n in weights})
+                texts = own_values(
+                    key, dict.fromkeys([*as_list(train or ()), *(request.exactly or ())])
+                )
+                exact = {
+                    name for text, name in spellings(weights, aliases).items() if text in texts
+                }
+                settle_doubts(own.working, {n: weights[n] for n in trained if n in weights}, exact)
             networks[key] = Network(
                 with_float_copies(own.working, grids),
                 source,
@@ -159,10 +182,12 @@ class Models:
         }
         all_tied = {p + a: p + b for p, each in candidates.items() for a, b in each.tied.items()}
         request = replace(request, given=_findable(request.given))
-        ran_at_first = current and differs and not folders
-        return Models(
-            networks, adapted, fingerprints, folders, request, spelled, all_tied, ran_at_first
-        )
+        earlier = {
+            FIRST_RULES: current and (differs or differs_by_second) and not folders,
+            SECOND_RULES: is_latest and differs_by_second,
+        }
+        by = [rules for rules, makes_another in earlier.items() if makes_another]
+        return Models(networks, adapted, fingerprints, folders, request, spelled, all_tied, by)
 
     def again(self, values: Mapping[str, Array], **changes: Any) -> Models:
         """Read from the files once more, so that their weights need not be held twice."""

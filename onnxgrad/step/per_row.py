@@ -8,6 +8,7 @@ row_layers.py does that step for each row apart.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ..errors import UnsupportedError
 from ..graph.control import Trip
@@ -36,7 +37,15 @@ class PerRowGraph:
         self._weights = [graph.state[name] for name in step.weights]
         with self._engine.copied([], []):
             self.losses = self._losses(graph.figures[LOSS], step)
-            found = self._to_weights(self._at_layers())
+            while self._prepare(uses := self._uses()):  # it may find that a sum has rows
+                self.losses = self._losses(graph.figures[LOSS], step)
+            for own, term in zip(graph.figures[LOSS], step.objective.figures[LOSS], strict=True):
+                if (
+                    term.total in step.objective.from_batch
+                    and not self._tracker.rows_of(own.total).pooled
+                ):
+                    raise UnsupportedError("a term of the loss depends only on the batch's size")
+            found = self._to_weights(self._at_layers(uses))
         self.gradients = {
             name: found[w] if w in found else self._op.full([count, *sizes_of(w)], 0, w.dtype)
             for name, w in zip(step.weights, self._weights, strict=True)
@@ -44,15 +53,17 @@ class PerRowGraph:
 
     def _losses(self, terms: Sequence[Term], step: Step) -> Tensor:
         op, values = self._op, []
-        self._tracker.follow([x for term in terms for x in term if x is not None])
-        for total, count in terms:
+        self._tracker.follow([x for term in terms for x in term.tensors])
+        for term in terms:
+            count = term.count_of
             if count is not None:
                 count = (
                     op.scalar(count, step.dtype) / self._count
                     if count.const is not None
                     else self._unpooled(count)
                 )
-            values.append(op.cast(divided(Term(self._unpooled(total), count)), step.dtype))
+            own = replace(term, total=self._unpooled(term.total), count_of=count)
+            values.append(op.cast(divided(own), step.dtype))
         losses = op.Sum(*values)
         if losses.shape != (self._count,):
             raise UnsupportedError("the loss does not depend on the rows")
@@ -94,9 +105,7 @@ class PerRowGraph:
                 uses += [(node, k) for k in shared if not active.isdisjoint(node.outputs)]
         return uses
 
-    def _at_layers(self) -> Shares:
-        while self._prepare(uses := self._uses()):
-            pass
+    def _at_layers(self, uses: list[tuple[Node, int]]) -> Shares:
         outputs = list(dict.fromkeys(y for node, _ in uses for y in node.outputs))
         seed = self.losses, self._op.full_like(self.losses, 1)
         self._layers.cotangents = dict(

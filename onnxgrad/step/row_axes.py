@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from ..autodiff.networks import Network
 from ..data.batches import BatchSpec, RowAxis
 from ..data.datasets import RowOrder
-from ..errors import notify
+from ..graph.types import Type
 from .graph import Shapes
-from .row_proofs import Layout, ModelRows, rows_in_model
+from .row_proofs import Layout, ModelRows, rows_in_model, rows_of_one
 from .row_tracking import Meeting, Trouble
+
+_MOST_ROWS_TRIED = 32
 
 
 class Chosen(NamedTuple):
@@ -20,15 +22,26 @@ class Chosen(NamedTuple):
 
 
 def choose_axes(
-    network: Network, spec: BatchSpec, shapes: Shapes, wanted: Collection[str]
+    network: Network,
+    spec: BatchSpec,
+    shapes: Shapes,
+    wanted: Collection[str],
+    stay_apart: Callable[[Mapping[str, RowAxis], int], bool],
 ) -> Chosen:
-    """The first axis, unless rows would meet along that and provably do not along another."""
+    """The first axis, unless rows would meet along that and provably do not along another.
+
+    Where the graph does not tell, `stay_apart` runs the model on so many rows along these axes.
+    """
     first, *others = _guesses(network, spec, shapes)
-    if first.fixed == 1:  # which of its axes of size 1 is the batch's, no graph can tell
-        return Chosen(first, ModelRows({}, None))
+    if first.fixed == 1:
+        return Chosen(first, rows_of_one(network, wanted))
     if not first.axes:  # only the target has rows
         return Chosen(first, ModelRows({}, None))
     usual = Chosen(first, rows_in_model(network, first, wanted))
+    if (states := _with_unnamed_states(first, spec)) is not None:
+        found = rows_in_model(network, states, wanted)
+        if found.trouble is None or found.trouble.kind is Meeting.UNKNOWN:
+            first, usual = states, Chosen(states, found)
     if usual.found.trouble is None or usual.found.trouble.kind is Meeting.POOLED:
         return usual
     for layout in others:
@@ -37,12 +50,26 @@ def choose_axes(
             continue
         if usual.found.trouble.kind is not Meeting.UNKNOWN or (first.fixed and not layout.fixed):
             return Chosen(layout, found)
-        if bool(first.fixed) == bool(layout.fixed):
-            notify(
-                f"{usual.found.trouble}, so rows are taken to lie along the first axis."
-                " If the model is time-major, pass ready batches"
-            )
+        count = first.fixed or min(first.rows, _MOST_ROWS_TRIED)
+        if bool(first.fixed) == bool(layout.fixed) and not stay_apart(first.axes, count):
+            return Chosen(layout, found)
     return usual
+
+
+def _with_unnamed_states(layout: Layout, spec: BatchSpec) -> Layout | None:
+    """An input such as [layers, rows, size] has its rows on a free axis that is as long as they."""
+    found = {
+        name: RowAxis(axis)
+        for name, shape in layout.shapes.items()
+        if name not in layout.axes and (axis := free_axis_of(spec.types[name], shape, layout.rows))
+    }
+    return layout._replace(axes={**layout.axes, **found}) if found else None
+
+
+def free_axis_of(declared: Type, shape: tuple[int, ...], size: int) -> int | None:
+    """The first axis of this size that the file leaves free."""
+    pairs = enumerate(zip(declared.shape or (), shape, strict=False))
+    return next((k for k, (dim, own) in pairs if own == size and not isinstance(dim, int)), None)
 
 
 def _guesses(network: Network, spec: BatchSpec, shapes: Shapes) -> Iterator[Layout]:

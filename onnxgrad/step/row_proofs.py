@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 from ..autodiff.backward import Engine
 from ..autodiff.networks import BoundNetwork, Network, master_dtype
+from ..convert.exporting import interface_of
 from ..data.batches import RowAxis
 from ..errors import Error
 from ..graph.builder import Builder
 from ..graph.row_rules import Effect
 from ..graph.types import type_from_proto
 from ..graph.values import Tensor, ancestors, with_nested
+from ..objectives.meanings import row_axis_of
 from ..objectives.means import Term
+from ..objectives.tracing import LOSS
 from .graph import Shapes, Step, StepGraph
 from .row_tracking import Meeting, Rows, RowTracker, Trouble, worst
 
+_MANY_ROWS = 4099
 _BATCH_STATISTICS = Trouble(Meeting.POOLED, "BatchNormalization, unless training_mode=False")
 
 
@@ -28,23 +32,24 @@ class Layout(NamedTuple):
     axes: Mapping[str, RowAxis]
     fixed: int | None  # the only number of rows that the model takes
 
-    def counts(self, networks: Collection[Network]) -> Iterator[int]:
+    @property
+    def rows(self) -> int:
+        name, (axis, _) = next(iter(self.axes.items()))
+        return self.shapes[name][axis]
+
+    def counts(self, networks: Collection[Network], least: int = 97) -> Iterator[int]:
         """Numbers of rows to trace with: primes that can be told from every other size."""
         if self.fixed:
             return itertools.repeat(self.fixed)
         stored = {size for n in networks for data in n.model.stored.values() for size in data.shape}
         sizes = stored.union(*self.shapes.values()) - {0}
-        primes = (n for n in itertools.count(97) if all(n % k for k in range(2, n)))
+        primes = (n for n in itertools.count(least) if all(n % k for k in range(2, n)))
         return (prime for prime in primes if all(size % prime for size in sizes))
 
     def with_rows(self, count: int) -> dict[str, tuple[int, ...]]:
-        first, (axis, _) = next(iter(self.axes.items()))
-        shapes, own = (
-            {name: list(shape) for name, shape in self.shapes.items()},
-            self.shapes[first][axis],
-        )
+        shapes = {name: list(shape) for name, shape in self.shapes.items()}
         for name, (axis, _) in self.axes.items():
-            shapes[name][axis] = max(shapes[name][axis] // own, 1) * count
+            shapes[name][axis] = max(shapes[name][axis] // self.rows, 1) * count
         return {name: tuple(shape) for name, shape in shapes.items()}
 
     def of_inputs(self, inputs: Mapping[str, Tensor], count: int) -> dict[Tensor, Rows]:
@@ -58,6 +63,15 @@ class Layout(NamedTuple):
 class ModelRows(NamedTuple):
     axes: dict[str, RowAxis | None]  # of the values that were asked for. None: it has no rows
     trouble: Trouble | None
+
+
+def rows_of_one(network: Network, wanted: Collection[str]) -> ModelRows:
+    """For a model that is fixed at one row. Sizes of 1 are everywhere, so only a shape can tell."""
+    op = Builder()
+    inputs = interface_of(op, network.model).inputs
+    values = BoundNetwork(Engine(op, quiet=True), network, master_dtype([network]), None)(inputs)
+    axes = {name: RowAxis(row_axis_of(values[name], [*inputs.values()])) for name in wanted}
+    return ModelRows({name: rows for name, rows in axes.items() if rows.axis}, None)
 
 
 def rows_in_model(network: Network, layout: Layout, wanted: Collection[str]) -> ModelRows:
@@ -97,15 +111,18 @@ class Cut(NamedTuple):
     """Whether the parts of a batch can be put together again, and how."""
 
     trouble: Trouble | None
+    in_loss: Trouble | None  # the same, leaving out the metrics
     summed: list[bool]  # for each term of the figures: whether it is a plain sum over the rows
+
+    @staticmethod
+    def of(trouble: Trouble | None) -> Cut:
+        return Cut(trouble, trouble, [])
 
 
 def rows_in_step(step: Step, layout: Layout, training: bool, with_counts: bool = True) -> Cut:
     """Follow the rows to the loss and the metrics. Without `with_counts`, only `trouble` is of use."""
-    counts = layout.counts(step.networks.values())
-    count = next(counts)
+    count = next(layout.counts(step.networks.values()))
     graph = StepGraph(step, layout.with_rows(count), training, plain=True)
-    terms = [term for each in graph.figures.values() for term in each]
     known = layout.of_inputs(graph.batch, count)
     if count == 1:
         # Sizes of 1 are everywhere, so rows cannot be followed through such a model. It is only
@@ -115,23 +132,28 @@ def rows_in_step(step: Step, layout: Layout, training: bool, with_counts: bool =
             for y in graph.op.model_values
         }
     tracker = RowTracker(graph.op.engine, step.networks.values(), count, not layout.fixed, known)
-    troubles, summed = [], []
-    for term in terms:
-        total, *divisor = tracker.follow([x for x in term if x is not None])
-        troubles += [each.trouble for each in (total, *divisor)]
-        summed.append(term.count_of is None and total.pooled is Effect.SUMMED)
-        if not _can_be_pooled(term, total, divisor, count):
-            troubles.append(Trouble(Meeting.UNKNOWN, "the way that the loss is reduced"))
-    trouble = worst(troubles)
-    if count == 1 and trouble and (step.objective.built_in or trouble.kind is Meeting.UNKNOWN):
-        trouble = None
-    if any(network.mode.uses_batch_statistics for network in graph.op.networks.values()):
-        trouble = worst([_BATCH_STATISTICS, trouble])
-    if with_counts and not trouble and not layout.fixed:
-        other = StepGraph(step, layout.with_rows(next(counts)), training, plain=True)
-        if _numbers_in(graph) != _numbers_in(other):
+    other = None
+    if with_counts and not layout.fixed:  # far apart, so that a test of the number of rows shows
+        many = next(layout.counts(step.networks.values(), _MANY_ROWS))
+        other = StepGraph(step, layout.with_rows(many), training, plain=True)
+    by_figure, summed = {}, []
+    for name, terms in graph.figures.items():
+        troubles = []
+        for term in terms:
+            total, *divisor = tracker.follow(term.tensors)
+            troubles += [each.trouble for each in (total, *divisor)]
+            summed.append(term.count_of is None and total.pooled is Effect.SUMMED)
+            if not _can_be_pooled(term, total, divisor, count):
+                troubles.append(Trouble(Meeting.UNKNOWN, "the way that the loss is reduced"))
+        trouble = worst(troubles)
+        if count == 1 and trouble and (step.objective.built_in or trouble.kind is Meeting.UNKNOWN):
+            trouble = None
+        if any(network.mode.uses_batch_statistics for network in graph.op.networks.values()):
+            trouble = worst([_BATCH_STATISTICS, trouble])
+        if other and not trouble and _numbers_in(graph, name) != _numbers_in(other, name):
             trouble = Trouble(Meeting.POOLED, "arithmetic on the number of rows")
-    return Cut(trouble, summed)
+        by_figure[name] = trouble
+    return Cut(worst(by_figure.values()), by_figure[LOSS], summed)
 
 
 def _can_be_pooled(term: Term, total: Rows, divisor: list[Rows], count: int) -> bool:
@@ -142,8 +164,8 @@ def _can_be_pooled(term: Term, total: Rows, divisor: list[Rows], count: int) -> 
     return total.pooled is Effect.SUMMED and bool(grows_with_rows)
 
 
-def _numbers_in(graph: StepGraph) -> list[bytes]:
+def _numbers_in(graph: StepGraph, figure: str) -> list[bytes]:
     """The float constants that the sums read. Folding hides that one came from the batch's size."""
-    totals = [term.total for terms in graph.figures.values() for term in terms]
+    totals = [term.total for term in graph.figures[figure]]
     read = [x for node in with_nested(ancestors(totals, graph.op.scope)) for x in node.operands]
     return [x.const.tobytes() for x in (*read, *totals) if x.const is not None and x.is_float]

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from ..data.batches import Batch
-from ..errors import notify
 from ..graph.types import INT64
 from ..graph.values import Tensor
 from ..runtime.buffers import HostBuffer, View
@@ -22,11 +21,6 @@ class BoundGraph:
     def __init__(self, step: Step, state: State, shapes: Shapes | None) -> None:
         self._state, self.graph = state, StepGraph(step, shapes)
         self.counters = [self.fed(x) for x in self.graph.op.counters if self.graph.is_random]
-        if any(network.mode.normalizes_one_value for network in self.graph.op.networks.values()):
-            notify(
-                "BatchNormalization in training mode gives every batch of one row the same output:"
-                " use larger batches, a batch size that leaves no single row, or training_mode=False"
-            )
         self._inputs = state.inputs()
         self._outputs: dict[str, View] = {}
 

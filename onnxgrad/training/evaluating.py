@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, TypeAlias
 
+from ..data.batches import Batch
 from ..data.parts import Part
 from ..errors import DataError
 from ..graph.types import Array
 from ..objectives.tracing import Objective
+from ..runtime.session import Binding
 from ..step.graph import Step, StepGraph
 from .cutting import Cutter
 from .group import Group
 from .sessions import step_session
 from .state import State
-from .tally import Tally
+from .tally import COUNTS, Tally
 
 Found: TypeAlias = list[tuple[Part, Array]]  # the sums and counts of each part of a batch
 
 
 class Evaluator:
     def __init__(self, step: Step, state: State, threads: int | None) -> None:
-        graph = StepGraph(step, training=False)
-        self._output = graph.names.claim("figures")
-        graph.interface.outputs = {self._output: graph.sums_and_counts()}
-        session = step_session(graph.op, graph.interface, state, threads, training=False)
-        self._binding = session.bind(state.inputs(), {})
+        self._step, self._state, self._threads = step, state, threads
+
+    @cached_property
+    def _program(self) -> tuple[Binding, str]:
+        graph, state = StepGraph(self._step, training=False), self._state
+        output = graph.names.claim("figures")
+        graph.interface.outputs = {output: graph.sums_and_counts()}
+        session = step_session(graph.op, graph.interface, state, self._threads, training=False)
+        return session.bind(state.inputs(), {}), output
+
+    def sums_and_counts(self, arrays: Batch) -> Array:
+        binding, output = self._program
+        found: Array = binding.run_on(arrays, [output])[output]
+        return found
 
     def run(self, given: Any, cutter: Cutter) -> Found:
         batch = cutter.spec.conformed(given)
         cutter.spec.check_labels(batch)
-        return [
-            (part, self._binding.run_on(part.arrays, [self._output])[self._output])
-            for part in cutter.parts(batch, training=False)
-        ]
+        parts = cutter.parts(batch, training=False, among_others=True)
+        return [(part, self.sums_and_counts(part.arrays)) for part in parts]
 
 
 def means_over(
@@ -47,5 +57,5 @@ def means_over(
     if not seen:
         raise DataError("the data gave no batches")
     found = group.total(found)
-    nothing_counted = optional if optional and not found[1, -1] else {}
+    nothing_counted = optional if optional and not found[COUNTS, -1] else {}
     return {name: mean for name, mean in tally.means(found).items() if name not in nothing_counted}

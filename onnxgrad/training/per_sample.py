@@ -20,6 +20,7 @@ from ..step.per_row import PerRowGraph
 from ..step.row_proofs import Layout
 from ..step.row_tracking import Meeting
 from .cutting import Cutter
+from .evaluating import Evaluator
 from .sessions import step_session
 from .stepping import Stepper
 
@@ -39,14 +40,17 @@ def _fixed_rows_of_objective(spec: BatchSpec) -> int | None:
 class PerSample:
     def __init__(self, stepper: Stepper) -> None:
         objective = stepper.step.objective
-        only_loss = replace(objective, figures={LOSS: objective.figures[LOSS]})
+        only_loss = replace(objective, figures={LOSS: objective.figures[LOSS]}, evaluated_only={})
         self._step = replace(stepper.step, objective=only_loss)  # rows may meet in a metric
         self._state, self._spec, self._threads = stepper.state, stepper.spec, stepper.threads
         if size := _fixed_rows_of_objective(self._spec):
-            self._spec = replace(self._spec, fixed_rows=size, _last_fitting=[])
-        self._cutter = Cutter(self._step, self._spec, stepper.group)
+            self._spec = self._spec.fixed_at(size)
+        figures = Evaluator(self._step, self._state, self._threads).sums_and_counts
+        runs = replace(stepper.cutter.runs, figures=figures)
+        self._cutter = Cutter(self._step, self._spec, stepper.group, runs)
         self._programs: dict[object, tuple[int, Program]] = {}  # by the shapes of one row
         self._one_at_a_time = False
+        self._is_tried = objective.built_in
 
     def run(self, given: Any) -> tuple[Array, dict[str, Array]]:
         spec, layout = self._spec, self._state.layout
@@ -55,6 +59,9 @@ class PerSample:
                 f"'{SAMPLE_WEIGHT}' cancels in the mean of one row: leave it out, and weigh the"
                 " per-sample gradients yourself"
             )
+        if spec.with_rows and not spec.rows(spec.as_arrays(given)):  # as Poisson sampling may draw
+            none = {name: np.zeros((0, *x), layout.dtype) for name, x in layout.shapes.items()}
+            return np.zeros(0, layout.dtype), none
         batch = spec.conformed(given)
         spec.check_labels(batch)
         self._check_rows(batch)
@@ -64,8 +71,37 @@ class PerSample:
                 f"the gradients of {rows} rows are past the limit of {MOST_BYTES >> 30} GiB:"
                 " use smaller batches, or train fewer weights"
             )
-        losses, *gradients = self._in_runs(batch, rows)
+        found = self._in_runs(batch, rows)
+        if not (self._is_tried or self._one_at_a_time or rows == 1):
+            self._is_tried = True
+            if not self._matches_a_row_alone(found, batch):
+                self._slow_down("the one pass for all rows does not give what a row gives alone")
+                self._programs.clear()
+                found = self._in_runs(batch, rows)
+        losses, *gradients = found
         return losses, dict(zip(self._step.weights, gradients, strict=True))
+
+    def _matches_a_row_alone(self, found: list[Array], batch: Batch) -> bool:
+        """A user's objective may join rows in a way that the proof overlooks."""
+        size = self._spec.fixed_rows or 1
+        copies = self._spec.take(batch, np.zeros(size, int))
+        graph, results = self._for_copies_of_a_row(copies, batch)
+        if graph.is_random:
+            return True
+        alone = self._program(graph, results)(copies, 0)
+        largest = max(np.abs(y).max(initial=0) for y in alone[1:])
+        return all(
+            np.allclose(x[0], y[0], 0, 0.02 * np.abs(y).max(initial=0) + 1e-4 * largest, True)
+            for x, y in zip(found, alone, strict=True)
+        )
+
+    def _for_copies_of_a_row(self, copies: Batch, batch: Batch) -> tuple[StepGraph, list[Tensor]]:
+        graph = StepGraph(self._step, {name: x.shape for name, x in copies.items()})
+        # A plain sum over copies of one row is that many times the row's.
+        shares = np.ones(len(graph.figures[LOSS]))
+        shares[np.flatnonzero(self._cutter.cut_of(batch).summed)] = 1 / self._spec.rows(copies)
+        loss, gradients = graph.gradients(graph.op.constant(shares))
+        return graph, [graph.op.Unsqueeze(y, [0]) for y in (loss, *gradients.values())]
 
     def _check_rows(self, batch: Batch) -> None:
         trouble = self._cutter.cut_of(batch).trouble
@@ -113,15 +149,10 @@ class PerSample:
     def _built(self, batch: Batch, rows: int) -> tuple[int, Program]:
         spec = self._spec
         size = spec.fixed_rows or (1 if self._one_at_a_time else rows)
-        shapes = {name: x.shape for name, x in spec.take(batch, np.zeros(size, int)).items()}
+        copies = spec.take(batch, np.zeros(size, int))
         if size == 1 or self._one_at_a_time:
-            graph = StepGraph(self._step, shapes)
-            # A plain sum over copies of one row is that many times the row's.
-            shares = np.ones(len(graph.figures[LOSS]))
-            shares[np.flatnonzero(self._cutter.cut_of(batch).summed)] = 1 / size
-            loss, gradients = graph.gradients(graph.op.constant(shares))
-            results = [graph.op.Unsqueeze(y, [0]) for y in (loss, *gradients.values())]
-            return size, self._program(graph, results)
+            return size, self._program(*self._for_copies_of_a_row(copies, batch))
+        shapes = {name: x.shape for name, x in copies.items()}
         try:
             found = PerRowGraph(self._step, Layout(shapes, spec.with_rows, spec.fixed_rows), size)
         except UnsupportedError as error:

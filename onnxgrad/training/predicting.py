@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,25 @@ from ..data.parts import parts_of
 from ..errors import DataError
 from ..graph.builder import Builder
 from ..graph.types import Array
+from ..runtime.feeds import conformed
 from ..step.row_axes import choose_axes, order_of
 from ..step.row_proofs import ModelRows
 from ..step.row_tracking import Meeting
 from .sessions import inference_session
 from .state import State
+from .trials import rows_stay_apart
 
 
 class Predictor:
     def __init__(
-        self, network: Network, state: State, threads: int | None, other_keys: Collection[str]
+        self,
+        network: Network,
+        state: State,
+        threads: int | None,
+        other_keys: Collection[str],
+        wanted: Sequence[str] | None = None,
     ) -> None:
+        """`wanted` names outputs and inner values, in place of all the outputs."""
         op, provider = Builder(), state.layout.provider
         interface = interface_of(op, network.model)
         types = {name: x.type for name, x in interface.inputs.items()}
@@ -40,15 +48,19 @@ class Predictor:
             None,
             as_shipped=True,
         )
-        interface.outputs = as_declared(op, network.model, bound(interface.inputs))
+        values = bound(interface.inputs)
+        outputs = as_declared(op, network.model, values)
+        interface.outputs = {name: outputs.get(name, values[name]) for name in wanted or outputs}
+        self._followed = list(wanted or network.model.scores)
         interface.inputs |= bound.state
         self._network = network
         self._rows: ModelRows | None = None
+        self._stay_apart = False  # whether a trial has shown what the graph could not
         self._state, self._own = state, list(bound.state)
         self._session = inference_session(op, interface, state, threads)
         # A binding takes only tensors of numbers, and a classifier may give text or maps.
-        values = [*interface.inputs.values(), *interface.outputs.values()]
-        plain = all(y.dtype.kind in "biuf" and not y.type.sequence for y in values)
+        ends = [*interface.inputs.values(), *interface.outputs.values()]
+        plain = all(y.dtype.kind in "biuf" and not y.type.sequence for y in ends)
         views = state.inputs()
         self._binding = self._session.bind({n: views[n] for n in self._own}, {}) if plain else None
 
@@ -75,7 +87,11 @@ class Predictor:
         if self._rows is None and self.spec.with_rows:
             shapes = {name: array.shape for name, array in arrays.items()}
             layout, self._rows = choose_axes(
-                self._network, self.spec, shapes, self._network.model.scores
+                self._network,
+                self.spec,
+                shapes,
+                self._followed,
+                lambda axes, count: rows_stay_apart(self.outputs_of, arrays, axes, count),
             )
             self.spec.move_rows(dict(layout.axes), layout.fixed)
         return order_of(self._rows.trouble if self._rows else None)
@@ -83,8 +99,15 @@ class Predictor:
     def _check_cutting(self, batch: Batch) -> None:
         self._find_rows(batch)
         self.spec.check_rows(batch)
-        trouble = self._rows and self._rows.trouble
-        if trouble and trouble.kind is not Meeting.UNKNOWN and not self.spec.fits_whole(batch):
+        spec, rows = self.spec, self._rows
+        if not (rows and (trouble := rows.trouble)) or spec.fits_whole(batch):
+            return
+        if trouble.kind is Meeting.UNKNOWN and not self._stay_apart:
+            if rows_stay_apart(self._outputs, batch, spec.with_rows, spec.fixed_rows or 1):
+                self._stay_apart = spec.rows(batch) > 1
+            else:
+                trouble = trouble._replace(kind=Meeting.POOLED)
+        if trouble.kind is not Meeting.UNKNOWN:
             raise DataError(
                 f"the model takes exactly {self.spec.fixed_rows} rows, and other numbers cannot be"
                 f" cut or filled to that, since {trouble}"
@@ -117,6 +140,10 @@ class Predictor:
                 f"the rows of '{name}' are interleaved, so its parts cannot be joined: predict all rows at once"
             )
         return np.concatenate([np.atleast_1d(piece) for piece in pieces], rows.axis)
+
+    def outputs_of(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
+        """Of one run on exactly these inputs."""
+        return self._outputs(conformed(arrays, self.spec.types))
 
     def _outputs(self, arrays: Batch) -> dict[str, Array]:
         if self._binding is None:

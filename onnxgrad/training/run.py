@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import json
 import os
@@ -18,7 +19,7 @@ from ..data.image_folders import is_image_folder
 from ..errors import UsageError
 from ..files.tensor_files import as_json
 from ..graph.collecting import collector_paused
-from ..graph.names import quoted
+from ..graph.names import Patterns, quoted, select, spellings
 from ..graph.types import Array
 from ..language.decoding import Decoding
 from ..language.inputs import LABELS
@@ -31,11 +32,11 @@ from ..optim.groups import Cohort, cohorts_of, optimizers_by_weight
 from ..optim.update import Update
 from ..runtime.providers import Provider
 from ..step.graph import Step
-from ..step.models import Models
+from ..step.models import RULES, Models
 from ..step.sources import ALONE
 from .by_hand import ByHand
 from .checkpoints import BEST, RESTING, Checkpoint, Scales, write_checkpoint
-from .cutting import Cutter
+from .cutting import Cutter, Runs
 from .evaluating import Evaluator, Found, means_over
 from .generating import Generator
 from .group import Group
@@ -84,8 +85,7 @@ class Run:
         self._forget_sessions()
 
     def _forget_sessions(self) -> None:
-        self._predictors: dict[str, Predictor] = {}
-        self._evaluator: Evaluator | None = None
+        self._predictors: dict[object, Predictor] = {}
         self._generator: Generator | None = None
         self._by_hand: ByHand | None = None
         self._per_sample: PerSample | None = None
@@ -149,7 +149,7 @@ class Run:
         spec.weigh_rows(axes, fixed_rows)
         step = replace(self.stepper.step, objective=objective)
         self.weighed = axes
-        self._step_with(step, Cutter(step, spec, self.settings.group))
+        self._step_with(step, self._cutter(step, spec))
 
     def step_without_weights(self) -> Step:
         step = self.stepper_for(None).step
@@ -177,7 +177,16 @@ class Run:
         step = replace(step, networks=self.models.networks, cohorts=self.cohorts)
         if state.weights.size * step.dtype.itemsize > _WORTH_FREEING_BYTES:
             gc.collect()  # traced graphs are cyclic, and hold the file's copy of the weights
-        return self._step_with(step, Cutter(step, spec, own.group))
+        return self._step_with(step, self._cutter(step, spec))
+
+    def _cutter(self, step: Step, spec: BatchSpec) -> Cutter:
+        own, state = self.settings, self.state
+        self._evaluator = Evaluator(step, state, own.threads)
+        predictor = functools.cache(lambda: Predictor(step.networks[ALONE], state, own.threads, ()))
+        runs = Runs(self._evaluator.sums_and_counts, lambda x: predictor().outputs_of(x))
+        return Cutter(
+            step, spec, own.group, runs, own.accumulate, self.models.request.rules < RULES
+        )
 
     def _step_with(self, step: Step, cutter: Cutter) -> Stepper:
         own = self.settings
@@ -215,27 +224,32 @@ class Run:
         return self._per_sample
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
-        objective = self.stepper_for(None).step.objective
-        return means_over(dataset.batches(), self._evaluated, objective, self.settings.group)
+        stepper = self.stepper_for(None)
+        batches = stepper.cutter.for_evaluation(dataset).batches()
+        return means_over(batches, self._evaluated, stepper.step.objective, self.settings.group)
 
     def _evaluated(self, given: Any) -> Found:
-        stepper = self.stepper_for(given)
-        if self._evaluator is None:
-            self._evaluator = Evaluator(stepper.step, self.state, self.settings.threads)
-        return self._evaluator.run(given, stepper.cutter)
+        cutter = self.stepper_for(given).cutter
+        return self._evaluator.run(given, cutter)
 
-    def predictor(self, key: str) -> Predictor:
+    def predictor(self, key: str, outputs: Patterns | None = None) -> Predictor:
         networks = self.models.networks
         if key not in networks:
             known = "only one" if ALONE in networks else quoted(networks)
             raise UsageError(f"there is no model '{key}': the trainer has {known}")
-        if key not in self._predictors:
+        model, wanted = networks[key].model, None
+        if outputs is not None:
+            values = spellings([*model.outputs, *model.inner_values])
+            wanted = tuple(select(outputs, values, "output or inner value"))
+            if not wanted:
+                raise UsageError("`outputs` names no value")
+        if (key, wanted) not in self._predictors:
             others = {entry.name for each in networks.values() for entry in each.model.inputs}
             others.update(self.stepper.spec.types if self.stepper else ())
-            self._predictors[key] = Predictor(
-                networks[key], self.state, self.settings.threads, others
+            self._predictors[key, wanted] = Predictor(
+                networks[key], self.state, self.settings.threads, others, wanted
             )
-        return self._predictors[key]
+        return self._predictors[key, wanted]
 
     def generator(self) -> Generator:
         if ALONE not in self.models.folders:

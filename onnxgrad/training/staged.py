@@ -47,17 +47,19 @@ class CountingProgram:
     """Tells how much each part weighs in each term of the loss, before any gradient is taken."""
 
     def __init__(self, step: Step, state: State, threads: int | None) -> None:
-        counts = [term.count_of for term in step.objective.figures[LOSS]]
         # A count of elements grows with the rows. One of labels has to be worked out.
         self._counted = np.array(
-            [c is not None and c in step.objective.from_values for c in counts]
+            [
+                term.count_of in step.objective.from_values or bool(term.least or term.extra)
+                for term in step.objective.figures[LOSS]
+            ]
         )
         if self._counted.any():
             graph = StepGraph(step, training=False)
             own = (
-                c
-                for (_, c), counted in zip(graph.figures[LOSS], self._counted, strict=True)
-                if counted and c is not None
+                term.count_of
+                for term, counted in zip(graph.figures[LOSS], self._counted, strict=True)
+                if counted and term.count_of is not None
             )
             self._output = graph.names.claim("counts")
             graph.interface.outputs = {self._output: graph.as_vector(own)}

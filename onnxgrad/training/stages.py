@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..adapters.head import PlacedHead
 from ..errors import UsageError, notify
 from ..files.outputs import real
 from ..files.tensor_files import as_json
 from ..graph.names import Patterns, as_list
 from ..graph.types import Array
 from ..parameters.tying import with_tied_copies
-from ..step.models import FIRST_RULES
+from ..step.models import FIRST_RULES, SECOND_RULES, Models
+from ..step.sources import ALONE
 from .checkpoints import RESTING, Checkpoint
 from .run import Run
 
@@ -136,8 +139,14 @@ def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     """How the models have to be made, for a run to go on with the weights that it had."""
     models, about = run.models, checkpoint.about
     changes: dict[str, Any] = {}
-    if models.differs_by_first_rules and about.get("rules", FIRST_RULES) == FIRST_RULES:
-        changes["rules"] = FIRST_RULES
+    rules, accumulates = (
+        about.get("rules", FIRST_RULES),
+        run.settings.accumulate > 1 or checkpoint.pending,
+    )
+    if rules in models.differs_by or (accumulates and rules < models.request.rules):
+        changes["rules"] = max(rules, SECOND_RULES) if models.folders else rules
+    if (head := _head_as_placed(models, about["adaptation"])) is not None:
+        changes["head"] = head
     if "choices" not in about and any(network.grids for network in models.networks.values()):
         changes["quantized"] = False
     weights = checkpoint.section("weights").keys()
@@ -147,6 +156,25 @@ def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     if (run.choices or checkpoint.choices) and not is_same:
         changes["exactly"] = list(weights)
     return changes
+
+
+def _head_as_placed(models: Models, adaptation: Mapping[str, Any]) -> PlacedHead | None:
+    """The checkpoint's head, if it is the one that was asked for and was put in another place."""
+    asked = models.request.head
+    for key, own in models.adapted.items():
+        ours, theirs = (
+            own.recipe["head"],
+            (adaptation.get(key) or {} if key else adaptation).get("head"),
+        )
+        if asked and ours and theirs and ours != theirs and not asked.replace:
+            head = PlacedHead(**theirs)
+            same = (head.outputs, head.mask) == (asked.outputs, asked.mask)
+            same &= head.replace or (
+                head.pooling == asked.pooling and head.on in (None, ours["on"])
+            )
+            if same:
+                return head if key == ALONE else replace(head, on=f"{key}/{head.on or ''}")
+    return None
 
 
 def _are_equal(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:

@@ -49,6 +49,8 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         report_a_killed_on_epoch(plan.checkpoint, saved.position.epoch if saved else 0)
     if plan.validation_split is not None:
         dataset, held_out = dataset.split(plan.validation_split, (saved or run.state).seed)
+    cutter = run.stepper_for(None).cutter
+    dataset, held_out = cutter.for_training(dataset), held_out and cutter.for_evaluation(held_out)
     course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)
     watched = [course.run, held_out and held_out.mark]
     mark = zlib.crc32(as_json([stages.asked, plan.epochs, plan.patience, course, watched]).encode())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ from .shape_choice import gains_from_exact_shapes, pattern_of
 from .single_run import SingleRunProgram
 from .staged import CountingProgram, GradientProgram
 from .state import Signature, State
-from .tally import Tally
+from .tally import COUNTS, SUMMED, Tally
 from .updating import Updater
 from .watching import WeightWatch
 
@@ -101,15 +102,17 @@ class Stepper:
     def _take_in_stages(self, batch: Batch) -> dict[str, float]:
         state = self.state
         self.spec.check_labels(batch)
-        parts = self.cutter.parts(batch, training=True)
+        accumulating = self.accumulate > 1 or bool(state.pending)
+        parts = self.cutter.parts(batch, training=True, among_others=accumulating)
         shares = self._shares(parts, batch)
-        accumulating = self.accumulate > 1 or state.pending
         # Terms with different counts are accumulated apart, as their totals are not known yet.
         groups = (
             self._groups
             if accumulating and state.counts is not None
             else [np.ones(len(self._groups[0]), bool)]
         )
+        if state.counts and len(groups) == len(state.counts) + 1 and self._has_penalty_apart:
+            state.counts = [*state.counts, 0.0]  # a checkpoint may have it in the first sum
         if state.counts and len(state.counts) != len(groups):
             raise DataError(
                 "the checkpoint is in the middle of accumulating gradients of another loss"
@@ -125,9 +128,7 @@ class Stepper:
                 raise self._non_finite(figures[LOSS], batch)
         with interrupts_deferred():
             if accumulating:
-                self._accumulate(
-                    [float(found[1, group.argmax()]) or _LEAST_COUNT for group in groups]
-                )
+                self._accumulate(found)
             else:
                 self._updater.update(norm)
             state.keep_statistics()
@@ -146,13 +147,31 @@ class Stepper:
 
     @cached_property
     def _groups(self) -> list[Array]:
-        """Masks of the loss's terms that share a count. A term without data joins the first."""
+        """Masks of the loss's terms that share a count.
+
+        A penalty on the weights counts once in any weighted mean, so it joins the first plain one.
+        """
+        terms = self.step.objective.figures[LOSS]
+        penalty = np.array([term.total not in self.step.objective.from_batch for term in terms])
+        groups = list(np.eye(len(terms), dtype=bool)[~penalty])
+        if self._has_penalty_apart:
+            return [*groups, penalty]
+        host = next((k for k, g in enumerate(groups) if terms[g.argmax()].is_plain_mean), None)
+        return [group | penalty if k == host else group for k, group in enumerate(groups)]
+
+    @cached_property
+    def _has_penalty_apart(self) -> bool:
         objective = self.step.objective
-        reads_batch = np.array(
-            [term.total in objective.from_batch for term in objective.figures[LOSS]]
-        )
-        groups = [row for row in np.eye(len(reads_batch), dtype=bool) if reads_batch[row].any()]
-        return [groups[0] | ~reads_batch, *groups[1:]] if groups else [~reads_batch]
+        terms = objective.figures[LOSS]
+        has_penalty = any(term.total not in objective.from_batch for term in terms)
+        return has_penalty and not any(term.is_plain_mean for term in terms)
+
+    def _divisors(self, counts: Sequence[float]) -> list[float]:
+        """Of each group, if it has this count."""
+        places = [int(group.argmax()) for group in self._groups]
+        each = np.zeros(len(self._groups[0]))
+        each[places] = counts
+        return [float(x) or _LEAST_COUNT for x in self._tally.divisors(each)[places]]
 
     @cached_property
     def _accumulators(self) -> list[Accumulator]:
@@ -165,21 +184,28 @@ class Stepper:
     def _holders(self) -> list[Holder]:
         return [Holder(self.state) for _ in self._groups[1:]]
 
-    def _accumulate(self, counts: list[float]) -> None:
+    def _accumulate(self, found: Array) -> None:
         """The gradient buffer holds the last group's gradient, and the holders the others'."""
         state = self.state
         if state.counts is None:
             self._accumulators[0].add()
         else:
-            self._accumulators[-1].add(counts[-1])
-            for accumulator, count, holder in zip(
-                self._accumulators, counts, self._holders, strict=False
+            places = [group.argmax() for group in self._groups]
+            earlier, is_sum = (
+                np.array(state.counts or [0.0] * len(places)),
+                found[SUMMED, places] != 0,
+            )
+            # A plain sum is divided by what each of its batches was multiplied by.
+            counts = np.where(is_sum, np.where(earlier, earlier, 1), found[COUNTS, places])
+            factors = self._divisors(counts.tolist())
+            self._accumulators[-1].add(factors[-1])
+            for accumulator, factor, holder in zip(
+                self._accumulators, factors, self._holders, strict=False
             ):
                 holder.bring_back()
-                accumulator.add(count)
-            state.counts = [
-                a + b for a, b in zip(counts, state.counts or [0.0] * len(counts), strict=True)
-            ]
+                accumulator.add(factor)
+            counts = np.where(counts, counts, _LEAST_COUNT)
+            state.counts = np.where(is_sum, counts, earlier + counts).tolist()
         state.pending += 1
 
     def flush(self) -> None:
@@ -189,7 +215,10 @@ class Stepper:
             return
         with interrupts_deferred():
             first, *others = self._accumulators
-            counts = state.counts or [state.pending]
+            is_whole = len(state.counts or ()) == len(self._groups)
+            counts = (
+                self._divisors(state.counts or ()) if is_whole else state.counts or [state.pending]
+            )
             for accumulator, count in zip(others, counts[1:], strict=False):
                 accumulator.take(1 / count)
                 first.add(counts[0])
@@ -209,8 +238,11 @@ class Stepper:
         )
         if len(set(marks)) > 1:
             raise DataError("the ranks are out of step: give all the same data and checkpoint")
-        total = np.sum(totals, axis=0)
-        shares = [each / np.where(total != 0, total, 1) for each in weights]
+        total = self._tally.divisors(np.sum(totals, axis=0))
+        shares = [
+            self._tally.divisors(each * part.copies) / part.copies / np.where(total != 0, total, 1)
+            for part, each in zip(parts, weights, strict=True)
+        ]
         for part, share in zip(parts, shares, strict=True):
             share[np.flatnonzero(part.summed[: len(share)])] = 1 / part.copies
         return shares

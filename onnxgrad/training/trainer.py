@@ -66,7 +66,7 @@ class Trainer(Exclusive):
         threads: int | None = None,
         random_seed: int = 0,
         *,
-        ties: str = "all",
+        ties: str = "split",
         head: Head | None = None,
         lora: LoRA | None = None,
         training_mode: bool | None = None,
@@ -133,9 +133,17 @@ class Trainer(Exclusive):
         values = with_tied_copies(state.layout.read(state.weights), self._run.models.tied)
         return {name: np.array(array, order="C") for name, array in values.items()}
 
+    @property
+    @exclusive
+    def statistics(self) -> dict[str, Array]:
+        """A copy of each running statistic that training updates, such as BatchNormalization's."""
+        state = self._run.state
+        values = state.statistics_layout.read(state.statistics)
+        return {name: np.array(array, order="C") for name, array in values.items()}
+
     @exclusive
     def set_weights(self, values: Mapping[str, Any]) -> None:
-        """Give other values to any of the weights that train. The optimizer's state stays."""
+        """Give other values to any of `weights` and `statistics`. The optimizer's state stays."""
         if not isinstance(values, Mapping):
             raise UsageError("set_weights takes a dict from names to arrays, like `weights`")
         state = self._run.state
@@ -245,18 +253,27 @@ class Trainer(Exclusive):
 
     @exclusive
     def predict(
-        self, inputs: Any, batch_size: int | None = None, *, model: str | None = None
+        self,
+        inputs: Any,
+        batch_size: int | None = None,
+        *,
+        model: str | None = None,
+        outputs: Patterns | None = None,
     ) -> dict[str, Array]:
         """The model's outputs by name, with Dropout off. By default all rows run at once.
 
         Of a dict of models, the one whose key is `model` runs, or else all, with `<key>/` before
-        each output's name.
+        each output's name. `outputs` picks other values by names or globs, inner ones too.
         """
         keys = self._run.models.networks
         if model is None and ALONE not in keys:
+            if outputs is not None:
+                raise UsageError(f"say whose `outputs` they are, as in model='{next(iter(keys))}'")
             each = {key: self.predict(inputs, batch_size, model=key) for key in keys}
             return {prefix_of(key) + name: y for key in keys for name, y in each[key].items()}
-        return self._run.predictor(model or ALONE).run(*as_batches(self._run, inputs, batch_size))
+        return self._run.predictor(model or ALONE, outputs).run(
+            *as_batches(self._run, inputs, batch_size)
+        )
 
     @exclusive
     def generate(

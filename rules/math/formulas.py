@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxgrad.rulekit import Builder, Node, RuleSet, Site, Tensor, attribute
+from onnxgrad.rulekit import ROUNDED, Builder, Node, RuleSet, Site, Tensor, attribute
 
 from .ranges import is_magnitude, is_positive_constant, number
 
 rules = RuleSet()
 
-_ROUNDED = "Rounded"
 _MOVES = "Cast Reshape Flatten Squeeze Unsqueeze Transpose Slice Gather GatherElements".split()
 
 
@@ -177,12 +176,12 @@ def log_of_exponentials(op: Builder, x: Tensor, *, site: Site) -> Tensor | None:
     stable = _stable_log(op, x)
     if stable is None:
         return None
-    return op.known_as(_ROUNDED, _with_slope_of(op, site, stable), stable)
+    return op.known_as(ROUNDED, _with_slope_of(op, site, stable), stable)
 
 
 def accurate(x: Tensor) -> Tensor:
     """`x`, or its finite value if it is a logarithm that the file rounds to infinity."""
-    return x.meaning.operands[0] if x.meaning and x.meaning.op_type == _ROUNDED else x
+    return x.meaning.operands[0] if x.meaning and x.meaning.op_type == ROUNDED else x
 
 
 # A training graph takes the value too, or a confident mistake would make the loss infinite.

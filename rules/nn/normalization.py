@@ -213,8 +213,7 @@ def batch_normalization_in_mode(
         y = op.BatchNormalization(x, scale, bias, *running, epsilon=epsilon)
         return [y, *running, *running]
     y, mean, variance = _with_batch_statistics(op, x, scale, bias, epsilon)
-    values = op.count(x, [0, *range(2, x.rank)])
-    mode.saw_batch(values)
+    values = mode.saw_batch(op.count(x, [0, *range(2, x.rank)]))
     count = op.scalar(values, variance.dtype)
     after = []
     for statistic, seen in zip(

@@ -50,6 +50,35 @@ def plus_bias(op: Builder, y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + op.cast(bias, y.dtype)
 
 
+@rules.rewrite("Cast", ignores=["to", "saturate", "round_mode"])
+def with_rounded_bias(op: Builder, total: Tensor, *, site: Site) -> Tensor | None:
+    """A float bias that the graph rounds, to add it to a layer's integers, passes straight through."""
+    node = total.made_by("Add")
+    if node is None or total.is_float:
+        return None
+    for product, bias in (node.operands, node.operands[::-1]):
+        is_layer = product.made_by("ConvInteger", "MatMulInteger")
+        if is_layer and (unrounded := _before_rounding(op, bias)) is not None:
+            value = op.emit("Cast", total, **site.node.attributes)[0]
+            slope = op.cast(product, value.dtype) + op.cast(unrounded, value.dtype)
+            return op.straight_through(value, op.assume(slope, value))
+    return None
+
+
+def _before_rounding(op: Builder, x: Tensor) -> Tensor | None:
+    if node := x.made_by("Reshape", "Unsqueeze", "Squeeze", "Identity"):
+        inner = _before_rounding(op, node.operands[0])
+        return (
+            None
+            if inner is None
+            else op.emit(node.op_type, inner, *node.inputs[1:], **node.attributes)[0]
+        )
+    if (node := x.made_by("Cast")) and (source := node.operands[0]).is_float:
+        rounding = source.made_by("Floor", "Round", "Ceil")
+        return rounding.operands[0] if rounding else source
+    return None
+
+
 def _channels_first(op: Builder, x: Tensor, channels_last: int) -> Tensor:
     return op.move_axis(x, -1, 1) if channels_last else x
 

@@ -1,0 +1,120 @@
+"""What a value holds, and on which axes: logits, probabilities or their logarithms.
+
+Exporters write a softmax or a sigmoid in many ways, so nothing here looks for one. The nodes after
+the last layers are run on made-up results of those layers, and the numbers that come out tell.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph.types import Array, Dim
+from ..graph.values import Tensor, ancestors
+from .tails import Filler, Tail, tails_of
+
+_SLACK = 1e-3  # by which a probability may be outside 0 to 1
+_SUM_SLACK = 0.05  # probabilities that were rounded to 8 bits add up only roughly
+
+
+class Kind(enum.Enum):
+    LOGITS = "logits"  # any numbers
+    PROBABILITIES = "probabilities"
+    LOG_PROBABILITIES = "log-probabilities"
+    MIXED = "probabilities beside other values"  # such as a detector's boxes and scores
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: Kind = Kind.LOGITS
+    class_axis: int | None = None  # counted from the end. None: the graph does not show it
+    adds_up: bool = False  # whether the probabilities along that axis add up to 1
+    row_axis: int = 0
+
+    def filler(self) -> Filler:
+        """Makes values of this kind from any numbers."""
+
+        def fill(z: Array) -> Array:
+            if self.kind in (Kind.LOGITS, Kind.MIXED):
+                return z
+            if self.adds_up:
+                log_p = z - np.logaddexp.reduce(z, self.class_axis or -1, keepdims=True)
+            else:
+                log_p = -np.logaddexp(0, -z)
+            return np.asarray(log_p if self.kind is Kind.LOG_PROBABILITIES else np.exp(log_p))
+
+        return fill
+
+
+Known = Mapping[Tensor, Callable[[], Meaning]]  # values whose makers are out of sight
+
+
+def meaning_of(y: Tensor, known: Known | None = None) -> Meaning:
+    """It holds for any weights in the layers, and whichever way each If goes."""
+    known = known or {}
+    if y in known:
+        return known[y]()
+    found = [_of_tail(tail, known) for tail in tails_of(y, known)]
+    kinds, axes = {each.kind for each in found}, {each.class_axis for each in found}
+    if len(kinds) != 1:
+        return Meaning(Kind.MIXED if kinds else Kind.LOGITS)
+    axis = axes.pop() if len(axes) == 1 else None
+    return Meaning(kinds.pop(), axis, axis is not None and all(each.adds_up for each in found))
+
+
+def _of_tail(tail: Tail, known: Known) -> Meaning:
+    hidden = {x: known[x]() for x in tail.sources if x in known}
+    kind, axis = Kind.LOGITS, None
+    if tail.may_bound or any(each.kind is not Kind.LOGITS for each in hidden.values()):
+        samples = tail.samples({x: each.filler() for x, each in hidden.items()})
+        kind, axis = _judged(samples)
+    if axis is not None:
+        return Meaning(kind, axis, adds_up=True)
+    return Meaning(kind, tail.feature_axis({x: each.class_axis for x, each in hidden.items()}))
+
+
+def _judged(samples: Sequence[Array]) -> tuple[Kind, int | None]:
+    """The kind, and the axis along which it adds up to 1. NaN comes from an overflow."""
+    if not samples:
+        return Kind.LOGITS, None
+    low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
+    varies, inside = high - low > 0.1, (low >= -_SLACK) & (high <= 1 + _SLACK)
+    if inside.all():
+        return Kind.PROBABILITIES, _axis_that_adds_up(samples)
+    if (high <= _SLACK).all():
+        axis = _axis_that_adds_up([np.exp(np.minimum(each, 0)) for each in samples])
+        # Minus a distance is never positive either, but does not level off at 0.
+        if axis is not None or all(_levels_off(each) for each in samples[:1]):
+            return Kind.LOG_PROBABILITIES, axis
+    is_mixed = any(
+        np.moveaxis(inside & varies, axis, 0).reshape(size, -1).all(1).any()
+        for axis, size in enumerate(inside.shape)
+    )
+    return Kind.MIXED if is_mixed else Kind.LOGITS, None
+
+
+def _levels_off(values: Array) -> bool:
+    return bool((values > -_SLACK).any())
+
+
+def _axis_that_adds_up(samples: Sequence[Array]) -> int | None:
+    for axis in range(-1, -samples[0].ndim - 1, -1):
+        sums = np.array([each.sum(axis) for each in samples])
+        if samples[0].shape[axis] > 1 and not (np.abs(sums - 1) > _SUM_SLACK).any():
+            return axis
+    return None
+
+
+def row_axis_of(y: Tensor, inputs: Sequence[Tensor]) -> int:
+    """1 where the sizes show that `y` is [time, rows, ...], and otherwise 0."""
+    if y.shape is None or y.rank < 3 or y.shape[0] == y.shape[1]:
+        return 0
+    rows: set[Dim] = {x.shape[0] for x in inputs if x.shape}
+    for node in ancestors([y], y.tracer.scope):
+        steps = node.operands[0].shape if node.operator in ("RNN", "GRU", "LSTM") else None
+        if steps and not node.attributes.get("layout") and steps[0] != steps[1]:
+            rows = (rows - {steps[0]}) | {steps[1]}
+    return int(y.shape[1] in rows and y.shape[0] not in rows)
