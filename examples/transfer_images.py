@@ -18,14 +18,16 @@ from PIL import Image
 import onnxgrad
 
 REPOSITORY = "microsoft/resnet-50"
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # what it was trained with
 
 
 def export_classifier(path: Path, size: int) -> Path:
     """It is published for PyTorch, which only this function needs."""
     import torch
+    from huggingface_hub import hf_hub_download
     from transformers import AutoModelForImageClassification
 
+    # Beside the model, this file tells onnxgrad how the images are to be read.
+    hf_hub_download(REPOSITORY, "preprocessor_config.json", local_dir=path.parent)
     network = AutoModelForImageClassification.from_pretrained(REPOSITORY).eval()
     options = {"output_names": ["logits"], "dynamic_shapes": [{0: "batch"}], "verbose": False}
     torch.onnx.export(
@@ -45,8 +47,8 @@ def write_digits(folder: Path) -> Path:
 
 def main(scratch: Path) -> None:
     folder, size = (Path(sys.argv[1]), 224) if sys.argv[1:] else (write_digits(scratch), 64)
-    training = onnxgrad.Images(folder / "train", mean=MEAN, std=STD, crop=True)
-    held_out = onnxgrad.Images(folder / "val", mean=MEAN, std=STD)
+    training = onnxgrad.Images(folder / "train", crop=True)
+    held_out = folder / "val"
     classes = [each for each in (folder / "train").glob("[!.]*") if each.is_dir()]
 
     trainer = onnxgrad.Trainer(

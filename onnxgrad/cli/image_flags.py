@@ -20,7 +20,8 @@ _WITH_NUMBERS = ("--image-size", "--mean", "--std")
 @dataclasses.dataclass
 class ImageFlags:
     image_size: Annotated[
-        str | None, flag("N|HxW", "For images: their size, if the model does not state it.")
+        str | None,
+        flag("N|HxW", "For images: their size. Default: as the model or its records say."),
     ] = None
     mean: Annotated[
         list[str] | None, flag("X|R,G,B", "For images: subtracted from pixels in 0..1.")
@@ -34,6 +35,27 @@ class ImageFlags:
     crop: Annotated[bool, Option("--crop", help="For images: train on a random part of each.")] = (
         False
     )
+    aspect: Annotated[
+        str | None, flag("stretch|crop", "For images: how one of another shape gets the size.")
+    ] = None
+    crop_pct: Annotated[
+        float | None, flag("SHARE", "For images: what the centre crop keeps of the shorter side.")
+    ] = None
+    resample: Annotated[
+        str | None, flag("FILTER", "For images: bilinear, bicubic, lanczos, nearest and so on.")
+    ] = None
+    channel_order: Annotated[
+        str | None, flag("RGB|BGR", "For images: the order in which the model takes colours.")
+    ] = None
+    white_level: Annotated[
+        float | None, flag("X", "For 16-bit, 32-bit and float images: the value of white.")
+    ] = None
+    classes: Annotated[
+        str | None, flag("A,B,...", "For images: the subfolder that each score stands for.")
+    ] = None
+    preprocessor: Annotated[
+        str | None, flag("FILE|none", "For images: a preprocessor_config.json to follow.")
+    ] = None
 
     def applied(
         self, data: Path, validation: Path | None
@@ -42,7 +64,7 @@ class ImageFlags:
         from ..data.image_folders import is_image_folder
         from ..data.images import Images
 
-        given = [name for name, value in vars(self).items() if value not in (None, False, [])]
+        given = [name for name, value in vars(self).items() if _is_given(value)]
         if not given:
             return data, validation
         if not is_image_folder(data):
@@ -51,13 +73,29 @@ class ImageFlags:
                 f"--{given[0].replace('_', '-')} is for a folder of images, and {data} {what}"
             )
         size = None if self.image_size is None else [self.image_size.lower().replace("x", ",")]
-        plain = Images(data, *map(_numbers, _WITH_NUMBERS, (size, self.mean, self.std)))
-        return (
-            dataclasses.replace(plain, flip=self.flip, crop=self.crop),
-            dataclasses.replace(plain, folder=validation)
-            if validation and is_image_folder(validation)
-            else validation,
+        training = Images(
+            data,
+            _numbers("--image-size", size),
+            _numbers("--mean", self.mean),
+            _numbers("--std", self.std),
+            self.flip,
+            self.crop,
+            aspect=self.aspect,
+            crop_pct=self.crop_pct,
+            resample=self.resample,
+            channel_order=self.channel_order,
+            white_level=self.white_level,
+            classes=None if self.classes is None else self.classes.split(","),
+            preprocessor=False if self.preprocessor == "none" else self.preprocessor,
         )
+        if validation is None or not is_image_folder(validation):
+            return training, validation
+        # The other options reach them through the record of the training images.
+        return training, Images(validation, white_level=self.white_level)
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and value != []
 
 
 def _numbers(name: str, texts: list[str] | None) -> Any:

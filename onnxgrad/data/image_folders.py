@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import DataError, notify
 from ..graph.names import quoted
+from .image_files import format_of
 
 _SUFFIXES = (
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm .pnm".split()
@@ -50,7 +51,9 @@ def list_images(folder: Path, quiet: bool = False) -> Listing:
     for label, subfolder in enumerate(subfolders):
         files = list(_files_under(subfolder))
         images = [file for file in files if file.suffix.lower() in _SUFFIXES]
-        skipped += [file for file in files if file.suffix.lower() not in (*_SUFFIXES, *_NOTES)]
+        others = [file for file in files if file.suffix.lower() not in (*_SUFFIXES, *_NOTES)]
+        _refuse_unread_images(others, images)
+        skipped += others
         empty += [] if images else [subfolder.name]
         found.files.extend(images)
         found.labels.extend([label] * len(images))
@@ -65,6 +68,17 @@ def list_images(folder: Path, quiet: bool = False) -> Listing:
     if empty and not quiet:
         notify(f"{folder} has no images of {quoted(empty)}, which still count as classes")
     return found
+
+
+def _refuse_unread_images(others: list[Path], images: list[Path]) -> None:
+    """Otherwise a part of a class would go missing. A raw file beside its JPEG adds nothing."""
+    stems = {file.with_suffix("") for file in images} | set(images)
+    for file in others:
+        if file.with_suffix("") not in stems and (name := format_of(file)):
+            raise DataError(
+                f"{file} holds an image in the {name} format, and would be left out: convert or"
+                f" rename it to one of {' '.join(_SUFFIXES)}, or move it away"
+            )
 
 
 def _refuse_splits(folder: Path, subfolders: list[Path]) -> None:

@@ -6,25 +6,28 @@ import json
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..errors import DataError, notify
+from ..errors import DataError, UsageError
 from ..files.model import Model
 from ..graph.names import quoted
-from ..graph.types import FLOAT32, FLOATS, Array, type_from_proto
+from ..graph.types import FLOAT32, FLOATS, Array, Type, type_from_proto
 from ..runtime.sweeps import available_cores
 from .batches import Batch, BatchSpec
-from .image_files import WHOLE, check_headers, read_pixels
+from .image_classes import matched_classes
+from .image_files import WHOLE, read_pixels
 from .image_folders import list_images
 from .image_inputs import ImageInput
+from .image_records import CLASSES, NO_RECORD, OWN, PREPROCESSING, ClassNames, Record
 from .images import Images
 
 IMAGE, TARGET = "image", "target"  # the keys that an objective reads
-CLASSES, PREPROCESSING = "classes", "preprocessing"  # in a saved model's metadata
 _LEAST_OF_A_SIDE = 0.7  # that a random crop keeps
 _MOST_BATCHES_AHEAD = 4
 
@@ -37,50 +40,62 @@ def example_for_objective(models: Iterable[Model]) -> Batch:
     return {IMAGE: np.zeros((1,) * rank, dtype), TARGET: np.zeros(1, np.int64)}
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelImages(Images):
+    """The user's options, with what the records of a trainer's models say."""
+
+    records: Sequence[Record] = ()
+    known_classes: ClassNames | None = None
+
+
 class ImageSet:
     def __init__(self, images: Images, spec: BatchSpec) -> None:
+        if not isinstance(images, ModelImages):
+            images = ModelImages(**vars(images))
         self._images, self._folder = images, Path(images.folder)
         self.classes, self._files, labels = list_images(self._folder)
-        self.labels = np.array(labels, np.int64)
         self._name, target = _keys(spec)
-        self._targets = {target: self._target_of_each_class(target, spec)} if target else {}
-        check_headers(self._files)  # fail now rather than an hour in
-        self._input = ImageInput.of(self._name, spec.types[self._name], images, self._files)
-
-    def _target_of_each_class(self, name: str, spec: BatchSpec) -> Array:
-        """An index; or for a loss on floats, a one-hot row or a yes or no."""
-        of, count = spec.types[name], len(self.classes)
-        sizes = [dim if isinstance(dim, int) else None for dim in (of.shape or ())[1:]]
-        one_hot = of.dtype in FLOATS and len(sizes) == 1 and sizes != [1]
-        labels = next((each for each in spec.labels if each.name == name), None)
-        if not one_hot and any(size not in (1, None) for size in sizes):
-            raise DataError(
-                f"a folder gives one class for each image, but the loss expects '{name}' of shape"
-                f" {list(of.shape or ())}. If the classes are not on the last axis, set class_axis"
+        self.labels, self._targets = np.array(labels, np.int64), dict[str, Array]()
+        if target:
+            scores = _count_of_scores(target, spec)
+            self.classes, places = matched_classes(
+                images, self.classes, images.known_classes, scores
             )
-        known = sizes[0] if one_hot else 2 if of.dtype in FLOATS else labels and labels.classes
-        remedy = f"Head({count}, replace=True) or --head {count} --replace-head gives it {count}"
-        told = (
-            f"{self._folder} has {count} classes, {quoted(self.classes)}, but the model has {known}"
+            self.labels = np.array(places, np.int64)[self.labels]
+            self._targets = {target: _targets(spec.types[target], len(self.classes), scores)}
+        elif images.known_classes and images.known_classes.source == OWN:
+            self.classes = images.known_classes.names  # without labels, the scores keep their names
+        self._input = self._agreed_input(spec.types[self._name], images.records or [NO_RECORD])
+
+    def _agreed_input(self, wanted: Type, records: Sequence[Record]) -> ImageInput:
+        """A batch has one array of images, however many models read it."""
+        first, *others = (
+            ImageInput.of(self._name, wanted, self._images, record, self._files)
+            for record in records
         )
-        if known and count > known:
-            raise DataError(f"{told}: {remedy}")
-        if known and count < known:
-            notify(f"{told}: {remedy}")
-        if one_hot:
-            return np.eye(count, known or count, dtype=of.dtype)
-        return np.arange(count).astype(of.dtype).reshape(count, *[1] * len(sizes))
+        for record, other in zip(records[1:], others, strict=True):
+            if keys := [key for key, own in first.described.items() if other.described[key] != own]:
+                raise UsageError(
+                    f"{records[0].source} and {record.source} differ in {quoted(keys)}, and the"
+                    " models get the same images: name the file to follow with"
+                    " Images(preprocessor=...) or --preprocessor"
+                )
+        return first
 
     @property
     def metadata(self) -> dict[str, str]:
-        return {CLASSES: json.dumps(self.classes), PREPROCESSING: json.dumps(self._input.described)}
+        return self._metadata_with(self._input.described)
+
+    def _metadata_with(self, preprocessing: Mapping[str, Any]) -> dict[str, str]:
+        return {CLASSES: json.dumps(self.classes), PREPROCESSING: json.dumps(preprocessing)}
 
     @property
     def mark(self) -> int:
         """By names and lengths, which last when the folder is moved or copied."""
         files = [(f.relative_to(self._folder).as_posix(), os.path.getsize(f)) for f in self._files]
         noise = bool(self._images.flip), bool(self._images.crop)
-        return zlib.crc32(json.dumps([files, self.metadata, noise]).encode())
+        metadata = self._metadata_with(self._input.briefly_described)
+        return zlib.crc32(json.dumps([files, metadata, noise]).encode())
 
     def blank_batch(self, indices: Array) -> Batch:
         pixels = np.zeros((len(indices), *self._input.shape), self._input.dtype)
@@ -105,7 +120,9 @@ class ImageSet:
         batch, form = self.blank_batch(indices), self._input
         for row, index in zip(batch[self._name], indices, strict=True):
             part, flipped = self._changes(index, noise)
-            pixels = read_pixels(self._files[index], form.size, form.channels, part)
+            pixels = read_pixels(
+                self._files[index], form.geometry, form.channels, form.white_level, part
+            )
             row[...] = form.row(pixels[:, ::-1] if flipped else pixels)
         return batch
 
@@ -130,3 +147,33 @@ def _keys(spec: BatchSpec) -> tuple[str, str | None]:
             f"a folder gives images and their classes, but a batch holds {quoted(needed)}"
         )
     return inputs[0], targets[0] if targets else None
+
+
+def _row_shape(of: Type) -> list[int | None]:
+    return [dim if isinstance(dim, int) else None for dim in (of.shape or ())[1:]]
+
+
+def _is_one_hot(of: Type) -> bool:
+    return of.dtype in FLOATS and len(_row_shape(of)) == 1 and _row_shape(of) != [1]
+
+
+def _count_of_scores(target: str, spec: BatchSpec) -> int | None:
+    """How many classes the model tells apart, if that is known."""
+    of = spec.types[target]
+    if _is_one_hot(of):
+        return _row_shape(of)[0]
+    if any(size not in (1, None) for size in _row_shape(of)):
+        raise DataError(
+            f"a folder gives one class for each image, but the loss expects '{target}' of shape"
+            f" {list(of.shape or ())}. If the classes are not on the last axis, set class_axis"
+        )
+    if of.dtype in FLOATS:
+        return 2
+    return next((each.classes for each in spec.labels if each.name == target), None)
+
+
+def _targets(of: Type, count: int, scores: int | None) -> Array:
+    """That of each class: an index; or for a loss on floats, a one-hot row or a yes or no."""
+    if _is_one_hot(of):
+        return np.eye(count, scores or count, dtype=of.dtype)
+    return np.arange(count).astype(of.dtype).reshape(count, *[1] * len(_row_shape(of)))

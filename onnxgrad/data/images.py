@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import UsageError
+from ..graph.names import quoted
+
+FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+_CHOICES = {"aspect": ("stretch", "crop"), "resample": FILTERS, "channel_order": ("RGB", "BGR")}
 
 
 @dataclass(frozen=True)
 class Images:
     """A folder with a subfolder of images for each class. See docs/transfer.md.
 
-    `size` is one side or (height, width), for a model that does not state it. Pixels are scaled
-    to 0..1 before `mean` and `std`, which are one number or one for each channel. `flip` and
-    `crop` change the images at random, in training only.
+    The images are read as the model's records say, and each option overrides only its own step.
+    `size` is one side or (height, width). Pixels are scaled to 0..1 before `mean` and `std`, which
+    are one number or one for each channel. `flip` and `crop` change the images at random, in
+    training only.
     """
 
     folder: str | os.PathLike[str]
@@ -27,6 +33,14 @@ class Images:
     std: float | Sequence[float] | None = None
     flip: bool = False
     crop: bool = False
+    _: KW_ONLY
+    aspect: str | None = None
+    crop_pct: float | None = None
+    resample: str | None = None
+    channel_order: str | None = None
+    white_level: float | None = None
+    classes: Sequence[str] | None = None
+    preprocessor: str | os.PathLike[str] | Literal[False] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.folder, str | os.PathLike):
@@ -50,6 +64,28 @@ class Images:
         for name in ("flip", "crop"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 raise UsageError(f"{name} is True or False, not {getattr(self, name)!r}")
+        self._check_keywords()
+
+    def _check_keywords(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise UsageError(f"{name} is one of {quoted(choices)}, not {getattr(self, name)!r}")
+        if self.crop_pct is not None:
+            if not (isinstance(self.crop_pct, Real) and 0 < self.crop_pct <= 1):
+                raise UsageError(f"crop_pct is above 0 and at most 1, not {self.crop_pct!r}")
+            if self.aspect == "stretch":
+                raise UsageError("aspect='stretch' keeps the whole image, so it takes no crop_pct")
+        white = self.white_level
+        if white is not None and not (isinstance(white, Real) and 0 < white < np.inf):
+            raise UsageError(f"white_level is a number above 0, not {white!r}")
+        if self.classes is not None:
+            is_list = isinstance(self.classes, list | tuple | np.ndarray)
+            names = {name for name in self.classes if isinstance(name, str)} if is_list else ()
+            if not names or len(names) < len(self.classes):
+                raise UsageError(f"classes is a list of different names, not {self.classes!r}")
+        path = self.preprocessor
+        if not (path is None or path is False or isinstance(path, str | os.PathLike)):
+            raise UsageError(f"preprocessor is a path or False, not {path!r}")
 
 
 def numbers_in(option: Any) -> list[float]:

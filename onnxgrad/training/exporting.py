@@ -16,6 +16,7 @@ from ..objectives.weighting import SAMPLE_WEIGHT
 from ..parameters.grids import find_grids, with_float_copies
 from ..step.graph import Step
 from ..step.sources import own_values
+from .reading import as_batches
 from .run import Run
 
 
@@ -27,7 +28,7 @@ def export_run(run: Run, folder: Path, example: Any, shared_weights: bool) -> No
     models = [network.model for network in run.models.networks.values()]
     batch = None if example is None else with_example(example, models)[0]
     if run.stepper and (isinstance(example, Images) or is_image_folder(example)):
-        batch = next(run.dataset(example, 1).batches())
+        batch = next(run.dataset(as_batches(run, example, 1)[0], 1).batches())
     stepper = run.stepper_for(batch)
     if batch is not None:
         stepper.spec.check_ranks(stepper.spec.as_arrays(batch))

@@ -31,6 +31,8 @@ class Position:
     first_epoch: int = 0  # from which the best one is sought
     call: int | None = None  # a mark of the latest call of `fit`
     finished: list[int] = field(default_factory=list)  # those of the calls that came to their end
+    # What each call of `fit` with a checkpoint recorded of its data, by its `epochs`.
+    metadata_by_epochs: dict[str, dict[str, str]] = field(default_factory=dict)
     log_size: int | None = None  # the bytes in the log by then
     source: object = None  # its ready batches, which a checkpoint cannot hold
 

@@ -28,7 +28,6 @@ from .fitting import Fit
 from .history import History
 from .logs import Log
 from .plans import OR_START, Plan
-from .reading import check_images
 from .resuming import Course
 from .run import Run
 from .stages import Stages
@@ -58,12 +57,13 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         _pass_over(stages, saved)
     else:
         is_resumed = saved is not None and _resume(stages, course, saved, plan)
-        check_images(stages.run, dataset)
         stages.run.metadata = stages.run.metadata | dataset.metadata
         course.take_up(stages.run.position, dataset)
         _start_watching(stages.run, held_out, plan, watched, is_resumed)
         position = stages.run.position
         position.call = mark
+        if plan.checkpoint and dataset.metadata:
+            position.metadata_by_epochs[str(plan.epochs)] = dataset.metadata
         if log and saved and position.log_size is not None and position.epoch < plan.epochs:
             log.go_back_to(position.log_size, stages.run.state.batches, position.epoch)
         stages.note_end_of_fit(None)

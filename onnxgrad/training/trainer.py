@@ -244,7 +244,7 @@ class Trainer(Exclusive):
             validation_split,
         )
         plan.check(has_validation=validation is not None)
-        return fit(self._stages, *datasets_for_fit(self._run, data, validation, batch_size), plan)
+        return fit(self._stages, *datasets_for_fit(self._run, data, validation, plan), plan)
 
     @exclusive
     def evaluate(self, data: Any, batch_size: int = USUAL_BATCH_SIZE) -> dict[str, float]:
@@ -271,9 +271,8 @@ class Trainer(Exclusive):
                 raise UsageError(f"say whose `outputs` they are, as in model='{next(iter(keys))}'")
             each = {key: self.predict(inputs, batch_size, model=key) for key in keys}
             return {prefix_of(key) + name: y for key in keys for name, y in each[key].items()}
-        return self._run.predictor(model or ALONE, outputs).run(
-            *as_batches(self._run, inputs, batch_size)
-        )
+        predictor = self._run.predictor(model or ALONE, outputs)
+        return predictor.run(*as_batches(self._run, inputs, batch_size, model))
 
     @exclusive
     def generate(

@@ -1,5 +1,6 @@
 """onnxgrad train on a folder of images."""
 
+import json
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ import typer
 from onnxgrad.cli.image_flags import CommandWithNumbers
 from onnxgrad.cli.training import train
 
+from ..data.image_support import recorded
 from ..data.test_images import ALL, folder  # noqa: F401
 from ..support import normal, parse
 
@@ -46,6 +48,17 @@ def test_validation_gets_the_preprocessing_without_the_noise(cli, arguments, fla
     outcome = cli("train", *arguments, *flags.split(), "--std", 0.25, "--flip", "--crop")
     assert outcome.status == 0, outcome
     check_validation_loss(outcome.out)
+
+
+def test_a_flag_overrides_only_its_own_step_of_the_record(cli, arguments, tmp_path):
+    config = {"image_mean": MEAN, "image_std": 0.5}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    check_validation_loss(cli("train", *arguments, "--std", 0.25, "--flip").out)
+    flags = "--crop-pct 0.75 --resample box --channel-order BGR --white-level 9 --classes dog,cat"
+    assert cli("train", *arguments, *flags.split(), "--preprocessor", "none").status == 0
+    expected = {"resize_to": [8, 10], "resize": "box", "channel_order": "BGR", "std": [1, 1, 1]}
+    assert recorded(tmp_path / "out.onnx").items() >= expected.items()
+    assert recorded(tmp_path / "out.onnx", "classes") == ["dog", "cat"]
 
 
 def test_several_numbers_after_one_flag(arguments, capsys):

@@ -17,17 +17,7 @@ from onnxgrad.graph.types import INT64, Symbol, Type
 from onnxgrad.objectives.attaching import Labels
 
 from ..support import normal, parse
-
-Image = pytest.importorskip("PIL.Image")
-
-
-def pixels(seed=0, shape=(6, 8, 3)):
-    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
-
-
-def write(path, image, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(path, **options)
+from .image_support import Image, pixels, write
 
 
 @pytest.fixture
@@ -126,6 +116,19 @@ def test_hidden_and_stray_files(folder):
     assert len(notices) == 2
 
 
+def test_an_image_that_cannot_be_read_is_not_left_out(folder):
+    heic = b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(500)
+    (folder / "dog/7.heic").write_bytes(heic)  # beside its converted copy
+    with pytest.warns(Notice, match="left out"):
+        assert dataset(folder).rows == 10
+    (folder / "dog/7.heic").rename(folder / "dog/phone.heic")
+    with pytest.raises(DataError, match=r"phone\.heic holds an image in the HEIC"):
+        dataset(folder)
+    (folder / "dog/phone.heic").rename(folder / "dog/phone.jpg")
+    with pytest.raises(DataError, match=r"phone\.jpg: it is in the HEIC format"):
+        dataset(folder)
+
+
 def test_a_bad_image_is_named(folder, monkeypatch):
     file = folder / "dog/7.png"
     file.write_bytes(file.read_bytes()[:90])
@@ -150,6 +153,11 @@ def test_a_bad_image_is_named(folder, monkeypatch):
         ({"mean": 127}, {}, "by 255"),
         ({"std": 0}, {}, "above 0"),
         ({"crop": 224}, {}, "True or False"),
+        ({"aspect": "pad"}, {}, "one of 'stretch', 'crop'"),
+        ({"aspect": "stretch", "crop_pct": 0.9}, {}, "takes no crop_pct"),
+        ({"crop_pct": 87.5}, {}, "at most 1"),
+        ({"classes": "cat"}, {}, "list of different names"),
+        ({"channel_order": "BGR"}, {"shape": (1, 6, 8)}, "no channel order"),
         ({"std": 0.5}, {"dtype": "uint8"}, "no use for a mean or a std"),
         ({}, {"dtype": "int8"}, "cannot hold pixels"),
         ({}, {"shape": (5, 6, 8)}, "not a batch of images"),
