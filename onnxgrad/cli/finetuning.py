@@ -13,7 +13,8 @@ from .output import counted, say
 from .trainer_flags import Names, Setup, flag, with_flags
 
 if TYPE_CHECKING:
-    from ..language.examples import Examples
+    from ..language.examples import Examples, Reader
+    from ..language.layouts import Config
 
 _USUAL_LENGTH = 1024
 _RATE_WITHOUT_LORA = 5e-5  # the usual 0.001 would wreck pretrained weights
@@ -44,6 +45,8 @@ class TuningSetup(Setup):
     def __post_init__(self) -> None:
         if self.no_lora and self.lora:
             raise UsageError("give either --lora or --no-lora")
+        if self.no_lora and (self.lora_rank != Setup.lora_rank or self.lora_alpha is not None):
+            raise UsageError("--lora-rank and --lora-alpha would have no effect with --no-lora")
         self.clip_norm = self.clip_norm or None
         if not self.no_lora:
             self.lora = self.lora or ["all-linear"]
@@ -97,12 +100,14 @@ def finetune(
     tokenizer: Annotated[
         Path | None, flag("FOLDER", "Where the tokenizer is. Default: with the model.")
     ] = None,
+    source_language: Annotated[
+        str | None, flag("TAG", "For a model that translates: the prompts', such as eng_Latn.")
+    ] = None,
+    target_language: Annotated[str | None, flag("TAG", "And that of the completions.")] = None,
 ) -> None:
     """Fine-tune a language model on chats or text."""
     from ..files.outputs import real
-    from ..language.examples import read_examples
     from ..language.layouts import Config, Layout, home_of
-    from ..language.passages import load_tokenizer
 
     with loop.on_every_rank():
         if loop.validation and hold_out is not None:
@@ -116,19 +121,20 @@ def finetune(
         own_checkpoint = None if loop.checkpoint else Path(f"{real(out)}.checkpoint")
         loop.checkpoint = loop.checkpoint or own_checkpoint
         loop.check_outputs(model, [data], out)
-        has_encoder = bool(layout and layout.encoder)
-        reading = load_tokenizer(tokenizer or home), longest, has_encoder, config.vocabulary
-        if tokenizer and layout and not tokenizer.samefile(home):
-            notify(f"{out} will not hold the tokenizer from {tokenizer}: use that one with it")
-        examples = _counted_aloud(read_examples(data, *reading), longest)
+        has_encoder, languages = bool(layout and layout.encoder), (source_language, target_language)
+        reader = _reader(tokenizer or home, config, longest, has_encoder, languages)
+        examples = _read_aloud(reader, data)
         training, held_out = examples.split(0 if loop.validation else hold_out)
         if loop.validation:
-            held_out, _ = _counted_aloud(read_examples(loop.validation, *reading), longest).split(0)
+            held_out, _ = _read_aloud(reader, loop.validation).split(0)
         elif held_out:
             say(f"holding out {counted(len(held_out.examples), 'example')} for validation")
         elif hold_out is None:
             say("too few to hold any out, so no validation loss: see --validation and --hold-out")
+        _reach_untrained_tokens(setup, model, reader, examples, loop.checkpoint)
         loop.train(setup, model, training, held_out, lambda: len(training.examples), out)
+        if layout and not output.silent:
+            _complete_folder(home_of(out / layout.decoders[0]), home, reader, examples)
         if own_checkpoint and not output.silent:
             own_checkpoint.unlink(missing_ok=True)
 
@@ -139,17 +145,83 @@ def _longest(wanted: int | None, possible: int | None) -> int:
     return wanted or min(_USUAL_LENGTH, possible or _USUAL_LENGTH)
 
 
-def _counted_aloud(examples: "Examples", longest: int) -> "Examples":
+def _reader(
+    folder: Path,
+    config: "Config",
+    longest: int,
+    has_encoder: bool,
+    languages: tuple[str | None, str | None],
+) -> "Reader":
+    from ..language.examples import Reader
+    from ..language.tokenizer import Tokenizer
+    from ..language.translation import Languages, Tagging
+
+    tokenizer = Tokenizer(folder)
+    tagging = Tagging(tokenizer, Languages(*languages)) if has_encoder else None
+    if any(languages) and not (tagging and tagging.is_needed):
+        raise UsageError(
+            "this model takes no language tags, so --source-language and --target-language would"
+            " have no effect: if it needs to be told, write that into each prompt"
+        )
+    return Reader(tokenizer, config, longest, tagging)
+
+
+def _read_aloud(reader: "Reader", path: Path) -> "Examples":
     from ..language.inputs import TOKENS
 
+    examples, longest = reader.read(path), reader.longest
     tokens = sum(len(each[TOKENS]) for group in examples.by_record for each in group)
-    say(
-        f"{examples.path}: {counted(len(examples.by_record), 'example')}, {counted(tokens, 'token')}"
-    )
+    say(f"{path}: {counted(len(examples.by_record), 'example')}, {counted(tokens, 'token')}")
+    if reader.tagging and reader.tagging.frames:
+        say(f"languages: {', '.join(f'{a} to {b}' for a, b in reader.tagging.frames)}")
     for places, what in (
         (examples.cut, f"cut to {longest} tokens (see --max-length)"),
         (examples.empty, f"left out, with nothing to learn in the first {longest} tokens"),
+        (examples.unwritable, "with an answer left out, whose text is unknown to the tokenizer"),
     ):
         if places:
             say(f"{counted(len(places), 'example')} {what}, first {places[0]}")
     return examples
+
+
+def _reach_untrained_tokens(
+    setup: TuningSetup, model: Path, reader: "Reader", examples: "Examples", checkpoint: Path | None
+) -> None:
+    """Give the output layer an adapter too, if it cannot tell a token of the answers from others."""
+    from ..graph.names import quoted
+    from ..graph.types import FLOATS
+    from ..language.folders import open_language_model
+    from ..language.output_layer import indistinct_tokens, output_layer_of
+    from ..training.checkpoints import Checkpoint
+
+    joined, _ = open_language_model(model)
+    if (layer := output_layer_of(joined)) is None:
+        return
+    if setup.no_lora and joined.stored[layer.weight].dtype in FLOATS:
+        return
+    special = examples.learnt_among([*reader.tokenizer.added, *examples.stops])
+    if not (tokens := indistinct_tokens(joined, layer, special)):
+        return
+    names = quoted([str(reader.tokenizer.name_of(token)) for token in tokens], 3)
+    finding = f"the output layer cannot tell {names} from other tokens"
+    if not setup.lora:
+        raise UsageError(f"{finding}, and it is quantized, so only LoRA trains it: drop --no-lora")
+    if checkpoint and checkpoint.exists():
+        recipe = Checkpoint.read(checkpoint).about.get("adaptation") or {}
+        if (recipe.get("lora") or {}).get("targets") == setup.lora:
+            notify(f"{finding}, and {checkpoint} has no adapter there: remove it to learn them")
+            return
+    say(f"{finding}, so it gets an adapter too")
+    setup.lora = [*setup.lora, layer.weight]
+
+
+def _complete_folder(tuned: Path, source: Path, reader: "Reader", examples: "Examples") -> None:
+    from ..graph.names import quoted
+    from ..language.runtime_files import add_stop_tokens, replace_tokenizer
+
+    tokenizer = reader.tokenizer
+    if not any(tokenizer.folder.samefile(folder) for folder in (source, tuned)):
+        replace_tokenizer(tuned, tokenizer.folder)
+    new = [token for token in examples.stops if token not in reader.config.end_tokens]
+    if new and add_stop_tokens(tuned, examples.stops):
+        say(f"{tuned} now stops at {quoted([str(tokenizer.name_of(token)) for token in new])}")

@@ -11,7 +11,7 @@ from ..language.fitness import why_unfit
 from ..language.folders import open_language_model
 from ..language.inputs import DECODER_TOKENS, cache_read_by, is_filled_in
 from ..language.layouts import home_of
-from ..language.passages import has_tokenizer
+from ..language.tokenizer import has_tokenizer
 from .inspecting import inspect_model
 
 _ATTENTION_OR_EXPERTS = ("Attention", "MoE")  # ends of operators' names

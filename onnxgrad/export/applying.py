@@ -28,6 +28,7 @@ from ..step.sources import (
     Source,
     Trained,
     by_key,
+    holds_weights_by_values,
     own_values,
     prefix_of,
     save_all,
@@ -89,7 +90,7 @@ def _applied(
         return about[entry][key] if key and entry in about else about.get(entry)
 
     recipe = own("adaptation") or {}
-    source = Source.of(model, bool(recipe.get(LANGUAGE)))
+    source = Source.of(model, bool(recipe.get(LANGUAGE)), holds_weights_by_values(about))
     if own("model") not in (None, source.fingerprint):
         raise DataError(f"{path} was trained from a different model" + (key and f" than '{key}'"))
     adapted, given = adapt_again(source.model, recipe), own_values(key, tensors)

@@ -19,9 +19,12 @@ from ..graph.names import quoted
 from ..graph.stored import Stored
 from ..graph.types import Array
 from ..parameters.linear_layers import find_products
-from .joining import joined, with_each_parameter
+from .inputs import ENCODED
+from .joining import joined, with_each_parameter, without_caches
 from .layouts import Config, Layout
-from .twins import Twins, matrices_without_twin
+from .output_layer import logit_buffers
+from .shared_weights import equal_tables, shared_weights
+from .twins import Twins, matrices_without_twin, twins_of_encoder
 
 _LONE_FILE = "model.onnx"
 _LEAST_LET_GO = 1 << 12  # bytes
@@ -40,6 +43,8 @@ class Folder:
     doubts: dict[
         str, tuple[str, str]
     ]  # a decoder's tensor, and the file and tensor that may copy it
+    # Whether its weights are others than if it had been opened `by_values`.
+    is_configured: bool
 
     def check_changeable(self, names: Collection[str]) -> None:
         for twin in self.doubts.keys() & set(names):
@@ -90,8 +95,11 @@ def is_folder(given: object) -> bool:
     return isinstance(given, str | Path) and Path(given).is_dir()
 
 
-def open_language_model(given: ModelLike) -> tuple[Model, Folder]:
-    """A folder or a decoder's file."""
+def open_language_model(given: ModelLike, by_values: bool = False) -> tuple[Model, Folder]:
+    """A folder or a decoder's file.
+
+    Some checkpoints hold the weights `by_values`: all equal tables as one, and the logits' buffer.
+    """
     sources: Mapping[str, ModelLike]
     if isinstance(given, onnx.ModelProto) or not Path(given).is_dir():
         path, layout, sources = None, Layout("a lone decoder", [_LONE_FILE]), {_LONE_FILE: given}
@@ -106,9 +114,18 @@ def open_language_model(given: ModelLike) -> tuple[Model, Folder]:
         if name in (layout.encoder, layout.decoders[0]):
             digest.update(fingerprint(loaded).encode())
         files[name] = with_each_parameter(loaded)
-    model = joined(files[layout.decoders[0]], files.get(layout.encoder or ""), config)
-    finder = Twins(model)
-    twins = {name: finder.of(file) for name, file in files.items()}
+    model = without_caches(files[layout.decoders[0]], config)
+    finder, buffers = Twins(model), frozenset() if by_values else logit_buffers(model)
+    twins = {name: finder.of(files[name]) for name in layout.decoders}
+    is_configured = bool(buffers)
+    if layout.encoder:
+        encoder, shared = files[layout.encoder], {}
+        if any(x.name == ENCODED for x in model.inputs):
+            equal = equal_tables(encoder, model)
+            shared = equal if by_values else shared_weights(encoder, model, config)
+            model = joined(encoder, model, shared, equal)
+            is_configured |= shared != equal
+        twins[layout.encoder] = twins_of_encoder(encoder, model, shared)
     for name in layout.decoders:
         if strangers := matrices_without_twin(files[name], twins[name]):
             raise ModelError(
@@ -116,18 +133,17 @@ def open_language_model(given: ModelLike) -> tuple[Model, Folder]:
                 f" {layout.decoders[0] if path else 'the other'} does not, such as '{strangers[0]}':"
                 " export all files together"
             )
-    of_decoder = {twin for several in twins[layout.decoders[0]].values() for twin in several}
     doubts = {
         twin: (file, name)
         for file in layout.decoders[1:]
         for twin, name in finder.lookalikes(files[file], twins[file]).items()
-        if twin in of_decoder
     }
     every_file = frozenset(each for file in files.values() for each in file.files)
-    model = replace(model, files=every_file, external=any(f.external for f in files.values()))
+    external = any(file.external for file in files.values())
+    model = replace(model, files=every_file, external=external, buffers=buffers)
     places = {name: _without_data(file, twins[name]) for name, file in files.items()}
     return _with_own_data_only(model), Folder(
-        path, layout, config, places, twins, digest.hexdigest(), doubts
+        path, layout, config, places, twins, digest.hexdigest(), doubts, is_configured
     )
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
 from ..errors import ModelError
@@ -13,7 +13,6 @@ from ..files.grafting import keep_only, rename_values, set_nodes, take_else_bran
 from ..files.model import Model, all_tensors, make_stub, opsets_of, point_outside, stub_index
 from ..graph.names import Names, quoted
 from ..graph.stored import Stored
-from ..graph.types import FLOATS
 from ..parameters.aliases import is_anonymous
 from ..parameters.restoring import is_uniform, with_own_parameters
 from .inputs import (
@@ -67,7 +66,7 @@ def with_growing_caches(model: Model) -> Model:
     return copy
 
 
-def joined(decoder: Model, encoder: Model | None, config: Config) -> Model:
+def without_caches(decoder: Model, config: Config) -> Model:
     """It is never saved, so its inputs may be only those that a user knows of."""
     model = with_growing_caches(decoder)
     graph, taken = model.proto.graph, decoder.taken_names()
@@ -94,11 +93,13 @@ def joined(decoder: Model, encoder: Model | None, config: Config) -> Model:
     )
     for entry in filled:
         graph.input.remove(entry)
-    model = replace(model, other_inputs=filling)
-    return _after(encoder, model) if encoder and has_encoder else model
+    return replace(model, other_inputs=filling)
 
 
-def _after(encoder: Model, decoder: Model) -> Model:
+def joined(
+    encoder: Model, decoder: Model, shared: Mapping[str, str], lookalikes: Collection[str]
+) -> Model:
+    """`lookalikes` are the encoder's tables that equal one of the decoder's, shared or not."""
     first, proto = encoder.copy_of_proto(), decoder.copy_of_proto()
     ours, theirs = opsets_of(proto), opsets_of(first)
     if any(ours.get(domain, version) != version for domain, version in theirs.items()):
@@ -106,10 +107,9 @@ def _after(encoder: Model, decoder: Model) -> Model:
             f"the encoder has the opsets {theirs} and the decoder {ours}: export them together"
         )
     keep_only(first.graph, first.graph.output[:1])
-    shared = _shared_tables(encoder, decoder)
     for tensor in [tensor for tensor in first.graph.initializer if tensor.name in shared]:
         first.graph.initializer.remove(tensor)
-    renamed = shared | {x.name: x.name for x in encoder.inputs} | {encoder.outputs[0]: ENCODED}
+    renamed = {**shared, **{x.name: x.name for x in encoder.inputs}, encoder.outputs[0]: ENCODED}
     taken = decoder.taken_names()
     rename_values(first.graph, lambda name: _in_encoder(name, renamed, taken))
     for node in first.graph.node:
@@ -126,7 +126,12 @@ def _after(encoder: Model, decoder: Model) -> Model:
     )
     del graph.input[:]
     graph.MergeFrom(inputs)
-    graph.initializer.extend(first.graph.initializer)
+    # An output layer is tied to the last table that it equals, which must be the decoder's.
+    early = {renamed.get(name) for name in lookalikes if name not in shared}
+    tensors = [*graph.initializer, *first.graph.initializer]
+    ordered = onnx.GraphProto(initializer=sorted(tensors, key=lambda x: x.name not in early))
+    del graph.initializer[:]
+    graph.MergeFrom(ordered)
     set_nodes(graph, [*first.graph.node, *graph.node])
     proto.functions.extend(f for f in first.functions if f not in proto.functions)
     proto.opset_import.extend(e for e in first.opset_import if e.domain and e.domain not in ours)
@@ -144,19 +149,3 @@ def _in_encoder(name: str, renamed: dict[str, str], taken: Names) -> str:
             wanted = name if "encoder." in name else f"encoder.{name}"
         renamed[name] = taken.claim(wanted)
     return renamed[name]
-
-
-def _shared_tables(encoder: Model, decoder: Model) -> dict[str, str]:
-    """An embedding that both hold is one weight. Other equal tensors may only have started alike."""
-
-    def tables(model: Model) -> dict[str, Stored]:
-        read = (node.input[0] for node in model.nodes if node.op_type.startswith("Gather"))
-        own = {name: model.stored[name] for name in read if name in model.stored}
-        return {n: x for n, x in own.items() if x.dtype in FLOATS and not is_uniform(x)}
-
-    return {
-        name: other
-        for name, table in tables(encoder).items()
-        for other, twin in tables(decoder).items()
-        if table.shape == twin.shape and np.array_equal(table.numpy(), twin.numpy())
-    }

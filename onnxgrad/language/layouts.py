@@ -12,7 +12,7 @@ from typing import Any
 from ..errors import ModelError
 from ..graph.names import quoted
 
-GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
 _ENCODER, _WITH_PAST = "encoder_model", "decoder_with_past_model"
 _DECODERS = ("decoder_model", "decoder_model_merged", "model")  # the first one found trains
 # A variant has a suffix, as in decoder_model_merged_quantized.onnx.
@@ -33,18 +33,28 @@ class Config:
     end_tokens: tuple[int, ...] = ()
     longest: int | None = None  # the most tokens that the decoder takes
     vocabulary: int | None = None
+    forced_token: int | None = None  # what the runtime makes the decoder say first
+    ties_embeddings: bool = True  # whether an encoder and a decoder may read one table of tokens
+    ties_layers: bool = False  # whether they share all the layers that both have
+
+    @property
+    def starts_with_last_label(self) -> bool:
+        """That label names the language."""
+        return self.kind in ("mbart", "plbart")
 
     @staticmethod
     def of(folder: Path) -> Config:
-        genai = _json(folder / GENAI_CONFIG).get("model", {})
-        plain = _json(folder / "config.json")
-        merged = plain.get("text_config", {}) | plain | _json(folder / "generation_config.json")
+        genai = read_settings(folder / GENAI_CONFIG).get("model", {})
+        plain = read_settings(folder / "config.json")
+        merged = plain.get("text_config", {}) | plain | read_settings(folder / GENERATION_CONFIG)
         merged |= genai | genai.get("decoder", {})
 
         def first(*keys: str) -> Any:
             return next((merged[key] for key in keys if merged.get(key) is not None), None)
 
-        ends = first("eos_token_id")
+        ends, ties_layers = first("eos_token_id"), bool(first("tie_encoder_decoder"))
+        # Two whole models, as in bert2bert. Every other kind saves that key as false, and ignores it.
+        is_composite = str(first("model_type")).endswith("encoder-decoder")
         return Config(
             first("model_type", "type"),
             first("head_size", "head_dim"),
@@ -56,6 +66,9 @@ class Config:
                 "context_length", "max_target_positions", "max_position_embeddings", "n_positions"
             ),
             None if "decoder_vocab_size" in merged else first("vocab_size"),
+            first("forced_bos_token_id"),
+            not is_composite and first("share_encoder_decoder_embeddings") is not False,
+            ties_layers,
         )
 
     @staticmethod
@@ -72,16 +85,15 @@ def home_of(file: Path) -> Path:
 
 def decides_the_model(file: Path) -> bool:
     """Whether a runtime that opens the folder would read a file of this name."""
-    named = file.name in (
-        GENAI_CONFIG,
-        "config.json",
-        "generation_config.json",
-        "chat_template.jinja",
-    )
-    return named or file.name.startswith("tokenizer") or bool(_OPTIMUM_NAME.fullmatch(file.name))
+    named = file.name in (GENAI_CONFIG, "config.json", GENERATION_CONFIG)
+    return named or decides_the_tokens(file) or bool(_OPTIMUM_NAME.fullmatch(file.name))
 
 
-def _json(path: Path) -> dict[str, Any]:
+def decides_the_tokens(file: Path) -> bool:
+    return file.name == "chat_template.jinja" or file.name.startswith("tokenizer")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = json.loads(path.read_bytes())
     except FileNotFoundError:
@@ -108,7 +120,7 @@ class Layout:
     @staticmethod
     def of(folder: Path) -> Layout:
         if (folder / GENAI_CONFIG).exists():
-            return _of_genai(folder, _json(folder / GENAI_CONFIG).get("model", {}))
+            return _of_genai(folder, read_settings(folder / GENAI_CONFIG).get("model", {}))
         for place in (folder, folder / "onnx"):
             variants: dict[str, dict[str, str]] = {}
             for file in sorted(place.glob("*.onnx")):

@@ -25,8 +25,6 @@ from .fitness import why_unfit
 from .inputs import DECODER_TOKENS, LABELS, MASK, POSITIONS, TOKENS, Filling
 from .layouts import Config
 
-_STARTS_WITH_ITS_LAST_LABEL = ("mbart", "plbart")  # which names the language
-
 
 def trace_next_token(
     network: Network, config: Config, loss: Loss, weighed: Mapping[str, RowAxis] | None = None
@@ -45,7 +43,7 @@ def trace_next_token(
     batch = {name: op.placeholder(of.with_fresh_symbols(), name) for name, of in types.items()}
     with op.named("loss"):
         if has_encoder:
-            targets = batch[key]
+            targets = _without_a_start(op, batch[key], config, loss.ignore_index)
             given = batch | {DECODER_TOKENS: _after_a_start(op, targets, config, loss.ignore_index)}
         else:
             given, targets = _padded_on_the_right(op, batch, key, loss.ignore_index)
@@ -114,11 +112,22 @@ def _padded_on_the_right(
     return given, op.assume(targets, tokens)
 
 
+def _without_a_start(op: Builder, labels: Tensor, config: Config, ignore_index: int) -> Tensor:
+    """Whisper's tokenizer begins a text with the start token, which the decoder is given anyway."""
+    if config.starts_with_last_label or config.start_token in (None, config.forced_token):
+        return labels
+    later = op.assume(op.Pad(op.slice(labels, 1, 1), [0, 0, 0, 1], ignore_index), labels)
+    # BART starts with its end token, and that alone is the label of an empty answer.
+    starts = op.Equal(op.slice(labels, 1, 0, 1), start_token_of(config))
+    starts &= ~op.Equal(op.slice(later, 1, 0, 1), ignore_index)
+    return op.assume(op.Where(starts, later, labels), labels)
+
+
 def _after_a_start(op: Builder, labels: Tensor, config: Config, ignore_index: int) -> Tensor:
     """The decoder's inputs: a start token, and then each label but the last."""
     pad = config.pad_token or 0
     tokens = op.Where(op.Equal(labels, ignore_index), pad, labels)
-    if config.kind in _STARTS_WITH_ITS_LAST_LABEL:
+    if config.starts_with_last_label:
         last = op.sum(op.cast(~op.Equal(tokens, pad), INT64), [1], keepdims=True) - 1
         start = op.GatherElements(tokens, last, axis=1)
     else:

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..errors import DataError, notify
+from ..errors import DataError
 from ..graph.names import quoted
 
 Message: TypeAlias = dict[str, Any]
 
 ASSISTANT = "assistant"
+LANGUAGE_KEYS = ("src_lang", "tgt_lang")
 _ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 _FORMS = (("messages",), ("prompt", "completion"), ("text",))
 _FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
@@ -30,10 +31,15 @@ class Record:
     settings: dict[str, Any] = field(default_factory=dict)  # for the chat template
     prompt: str | None = None
     completion: str = ""
+    others: dict[str, Any] = field(default_factory=dict)  # the line's keys beside those
+
+    @property
+    def languages(self) -> list[str | None]:
+        return [str(self.others.get(key, "")) or None for key in LANGUAGE_KEYS]
 
 
 def read_records(path: Path) -> list[Record]:
-    records, unused = [], Counter[str]()
+    records = []
     try:
         with path.open("rb") as file:
             lines = iter(lambda: file.readline(_MOST_LINE_BYTES + 1), b"")
@@ -41,13 +47,10 @@ def read_records(path: Path) -> list[Record]:
                 place = f"{path}, line {number}"
                 if (given := _parsed(line, place)) is not None:
                     records.append(_record(given, place))
-                    unused.update(given.keys())  # those that the record did not take out
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
     if not records:
         raise DataError(f"{path} holds no examples")
-    if unused:
-        notify(f"{path} has keys that training does not use: {quoted(unused)}")
     return records
 
 
@@ -86,6 +89,8 @@ def _with_each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _record(given: dict[str, Any], place: str) -> Record:
     """Takes the keys that it uses out of `given`."""
     keys = tuple(key for form in _FORMS for key in form if key in given)
+    if keys == ("messages", "prompt"):  # many sets of chats repeat the first message there
+        keys = ("messages",)
     if keys not in _FORMS:
         raise DataError(
             f"{place} needs either 'messages', or 'prompt' and 'completion', or 'text',"
@@ -94,16 +99,29 @@ def _record(given: dict[str, Any], place: str) -> Record:
     values = [given.pop(key) for key in keys]
     if keys == ("messages",) or (len(keys) == 2 and all(isinstance(x, list) for x in values)):
         parts = [_messages(value, place, key) for key, value in zip(keys, values, strict=True)]
-        messages = [message for part in parts for message in part]
+        messages = _after_system(given, [message for part in parts for message in part], place)
         learnt = [
             index
             for index in range(len(messages) - len(parts[-1]), len(messages))
             if messages[index]["role"] == ASSISTANT and messages[index].get("weight") != 0
         ]
-        return Record(place, messages, learnt, _settings(given, place))
+        return Record(place, messages, learnt, _settings(given, place), others=given)
     if not all(isinstance(value, str) for value in values):
         raise DataError(f"{place}: {quoted(keys)} must be text")
-    return Record(place, prompt=values[0] if len(values) == 2 else None, completion=values[-1])
+    prompt = values[0] if len(values) == 2 else None
+    return Record(place, prompt=prompt, completion=values[-1], others=given)
+
+
+def _after_system(given: dict[str, Any], messages: list[Message], place: str) -> list[Message]:
+    """Some formats keep the system message beside the chat."""
+    if not (text := given.pop("system", None)):
+        return messages
+    first = _message({"role": "system", "content": text}, f"{place}, 'system'")
+    if messages[0]["role"] != "system":
+        return [first, *messages]
+    if messages[0]["content"] != first["content"]:
+        raise DataError(f"{place} has one system message in 'system' and another in its chat")
+    return messages
 
 
 def _settings(given: dict[str, Any], place: str) -> dict[str, Any]:
@@ -127,6 +145,13 @@ def _message(given: Message, place: str) -> Message:
         )
     if message.get("weight", 1) not in (0, 1):
         raise DataError(f"{place}: 'weight' must be 0 or 1")
+    if message.get("weight") == 1 and message["role"] != ASSISTANT:
+        raise DataError(f"{place}: only an assistant's turn is learnt, so 'weight' cannot be 1")
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list) or not all(
+        isinstance(call, dict) and isinstance(call.get("function") or {}, dict) for call in calls
+    ):
+        raise DataError(f"{place}: 'tool_calls' must be a list of objects")
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content

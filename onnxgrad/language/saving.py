@@ -16,7 +16,7 @@ from ..files.outputs import check_writable, fill_folder, real, write_errors
 from ..files.saving import check_model_paths, save_together
 from ..graph.names import quoted
 from .folders import Folder, open_language_model
-from .layouts import decides_the_model
+from .layouts import decides_the_model, decides_the_tokens
 
 # Copied beside the tuned model, these would answer as the old one does.
 _WEIGHTS = ".onnx .onnx_data .data .onnx_adapter .ort .safetensors .bin .pt .pth .gguf .h5 .msgpack"
@@ -71,7 +71,11 @@ def check_folder(folder: Folder, place: Path) -> None:
     replaces_a_model = any(path.exists() for path in check_model_paths(models, inputs))
     names = [*_files_in(folder.path, real(place))]
     written = {*folder.files, *(n for n in names if Path(n).suffix.lower() not in _WEIGHTS.split())}
+    # `finetune --tokenizer` adds a tokenizer to the tuned copy of a model that has none.
+    keeps_tokenizer = replaces_a_model and not any(decides_the_tokens(Path(n)) for n in names)
     for old in (*place.glob("*"), *place.glob("onnx/*")):
+        if keeps_tokenizer and decides_the_tokens(old):
+            continue
         if decides_the_model(old) and old.relative_to(place).as_posix() not in written:
             raise UsageError(f"{old} is left from another model: remove it or save elsewhere")
     for name in names:

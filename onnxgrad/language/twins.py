@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 
 from ..files.model import Model
@@ -16,13 +17,13 @@ from .joining import MERGED_SUFFIX
 
 
 class Twins:
-    """Exporters number their nameless tensors anew in each file, so these go by their values."""
+    """For the files of a decoder. Exporters number nameless tensors anew in each, so values tell."""
 
-    def __init__(self, joined: Model) -> None:
-        self._joined, self._wiring = joined, Wiring(joined)
-        self._by_identity = {stored: name for name, stored in joined.stored.items()}
+    def __init__(self, decoder: Model) -> None:
+        self._decoder, self._wiring = decoder, Wiring(decoder)
+        self._by_identity = {stored: name for name, stored in decoder.stored.items()}
         self._by_size: dict[object, list[str]] = defaultdict(list)
-        for name, stored in joined.stored.items():
+        for name, stored in decoder.stored.items():
             self._by_size[stored.dtype, stored.shape].append(name)
         self._by_content: dict[object, dict[bytes, list[str]]] = {}
 
@@ -55,7 +56,7 @@ class Twins:
         if size not in self._by_content:
             self._by_content[size] = defaultdict(list)
             for name in alike:
-                self._by_content[size][_digest(self._joined.stored[name])].append(name)
+                self._by_content[size][_digest(self._decoder.stored[name])].append(name)
         return self._by_content[size].get(_digest(stored), [])
 
     def _likeliest(self, name: str, wiring: Wiring, equal: list[str]) -> list[str]:
@@ -70,7 +71,13 @@ class Twins:
 
     @cached_property
     def _modules(self) -> dict[str, set[tuple[str, str, int]]]:
-        return {name: _modules_reading(name, self._wiring) for name in self._joined.stored}
+        return {name: _modules_reading(name, self._wiring) for name in self._decoder.stored}
+
+
+def twins_of_encoder(file: Model, joined: Model, shared: Mapping[str, str]) -> dict[str, list[str]]:
+    names = {stored: name for name, stored in joined.stored.items()}
+    own = {name: names[file.stored[name]] for name in file.indices if file.stored[name] in names}
+    return {name: [twin] for name, twin in (own | dict(shared)).items()}
 
 
 def matrices_without_twin(file: Model, twins: dict[str, list[str]]) -> list[str]:

@@ -84,6 +84,8 @@ def find_weights(model: Model) -> dict[str, Weight]:
                 frozen = "a statistic of the pipeline's preprocessing"
             if not (frozen or _PARAMETER_NAME.search(name)):
                 frozen = why_a_buffer(name, stored, uses, readers, fed, floats)
+        if name in model.buffers and not parameters:
+            frozen = "a buffer that is added to a language model's logits"
         structural = bool(uses) and all(_setting(u) and u.traits.structural for u in uses)
         reason = frozen or _why_trained(name, uses, parameters)
         weights[name] = Weight(

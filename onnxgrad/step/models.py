@@ -28,7 +28,17 @@ from ..parameters.restoring import with_own_parameters
 from ..parameters.tying import find_tied_copies, find_tied_embeddings, with_tied_copies
 from ..parameters.weights import aliases_of, as_first_judged, find_weights, with_formulas_trained
 from .selection import Candidates, choose_weights, running_statistics
-from .sources import ALONE, LANGUAGE, ModelsLike, Source, Trained, by_key, own_values, prefix_of
+from .sources import (
+    ALONE,
+    CONFIGURED,
+    LANGUAGE,
+    ModelsLike,
+    Source,
+    Trained,
+    by_key,
+    own_values,
+    prefix_of,
+)
 
 # The rules for what trains, what is tied and where gradients stop. A run keeps those it began with.
 FIRST_RULES, SECOND_RULES, RULES = 1, 2, 3
@@ -52,6 +62,7 @@ class Request:
     rules: int = RULES
     quantized: bool = True  # whether `train` may pick quantized weights, which it once passed over
     exactly: Collection[str] | None = None  # the weights that train, in place of `train`
+    by_values: bool = False  # see `open_language_model`
 
 
 @dataclass(frozen=True)
@@ -72,7 +83,7 @@ class Models:
         """`values` take the place of the files' own, once the weights have been judged."""
         head, lora, train, seed = request.head, request.lora, request.train, request.seed
         opened = {
-            key: Source.of(each, request.as_language_model)
+            key: Source.of(each, request.as_language_model, request.by_values)
             for key, each in by_key(request.given).items()
         }
         sources, current = (
@@ -106,6 +117,7 @@ class Models:
                 COPIES_UNDONE: key in undone,
                 LANGUAGE: key in folders,
             }
+            marks[CONFIGURED] = key in folders and folders[key].is_configured
             return replace(own, recipe=own.recipe | {mark: True for mark in marks if marks[mark]})
 
         adapted, candidates = {}, {}

@@ -137,6 +137,8 @@ class Generator:
                     caches[cache] = array
             if caches and self._next:
                 graph, earlier = self._next, tokens.shape[1]
-            tokens = np.column_stack([tokens, np.where(ended, self._padding, found[BEST])])
+            forced = self._config.forced_token if self._encoder and tokens.shape[1] == 1 else None
+            best = found[BEST] if forced is None else forced
+            tokens = np.column_stack([tokens, np.where(ended, self._padding, best)])
             ended |= np.isin(tokens[:, -1], self._config.end_tokens)
         return tokens[:, length:]

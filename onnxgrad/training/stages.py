@@ -18,7 +18,7 @@ from ..graph.names import Patterns, as_list
 from ..graph.types import Array
 from ..parameters.tying import with_tied_copies
 from ..step.models import FIRST_RULES, SECOND_RULES, Models
-from ..step.sources import ALONE
+from ..step.sources import ALONE, holds_weights_by_values
 from .checkpoints import RESTING, Checkpoint
 from .run import Run
 
@@ -149,11 +149,14 @@ def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
         changes["head"] = head
     if "choices" not in about and any(network.grids for network in models.networks.values()):
         changes["quantized"] = False
+    if (by_values := holds_weights_by_values(about)) != holds_weights_by_values(run.origin):
+        changes["by_values"] = by_values
     weights = checkpoint.section("weights").keys()
     is_same = weights == run.state.layout.shapes.keys() and _are_equal(
         run.resting, checkpoint.section(RESTING)
     )
-    if (run.choices or checkpoint.choices) and not is_same:
+    reaches_more = run.stepper and not run.state.layout.shapes.keys().isdisjoint(about.get("unreached", ()))
+    if (run.choices or checkpoint.choices or (reaches_more and rules < models.request.rules)) and not is_same:
         changes["exactly"] = list(weights)
     return changes
 

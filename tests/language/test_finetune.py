@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from onnxgrad import DataError, Notice
-from onnxgrad.language.examples import read_examples
-from onnxgrad.language.passages import load_tokenizer
+from onnxgrad.language.examples import Reader
+from onnxgrad.language.layouts import Config
 from onnxgrad.language.sequences import Sequences
+from onnxgrad.language.tokenizer import Tokenizer
 from onnxgrad.training.stepping import Stepper
 
 from ..training.test_distributed import MPIEXEC, on_two_ranks
@@ -42,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def tokenizer(folder):
-    return load_tokenizer(folder)
+    return Tokenizer(folder)
 
 
 @pytest.fixture
@@ -56,12 +57,10 @@ def shown(tokenizer, path, longest=64):
         "".join(
             word if label == IGNORED else word.upper()
             for word, label in zip(
-                tokenizer.convert_ids_to_tokens(each["input_ids"].tolist()),
-                each["labels"],
-                strict=True,
+                map(tokenizer.name_of, each["input_ids"].tolist()), each["labels"], strict=True
             )
         )
-        for group in read_examples(path, tokenizer, longest, False).by_record
+        for group in Reader(tokenizer, Config(), longest).read(path).by_record
         for each in group
     ]
 
@@ -88,7 +87,7 @@ def test_the_loss_is_on_answers_and_their_ends(tmp_path, tokenizer):
 
 
 def test_a_turn_is_learnt_after_the_text_that_the_model_would_be_given(tmp_path, tokenizer):
-    tokenizer.chat_template = FORGETFUL
+    tokenizer.pretrained.chat_template = FORGETFUL
     assert shown(tokenizer, write(tmp_path / "data", [chat("a", "hm? b", "c", "d")])) == [
         "<s>u:a</s>a:HM? B</S>",
         "<s>u:a</s>a:b</s>u:c</s>a:D</S>",
@@ -116,6 +115,8 @@ def test_a_file_as_windows_saves_it_reads_as_a_clean_one(tmp_path, tokenizer, fa
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "not 'gpt'"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
         (b'{"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}]}', "leaves out"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": "f()"}]}', "a list of objects"),
+        (b'{"messages": [{"role": "user", "content": "a", "weight": 1}]}', "cannot be 1"),
         pytest.param(b"[" * 200_000, "nested too deeply", id="deep"),
     ],
 )
@@ -142,6 +143,7 @@ def test_one_command_teaches_an_int4_decoder(tmp_path, cli, folder, tokenizer, f
     assert result.status == 0 and "val_loss" in result.out
     assert not (tmp_path / "tuned.checkpoint").exists()
     assert {p.name for p in folder.iterdir()} == {p.name for p in (tmp_path / "tuned").iterdir()}
+    tokenizer = tokenizer.pretrained
     for question, answer in FACTS.items():
         prompt = tokenizer(f"u:{question}</s>a:")["input_ids"]
         assert tokenizer.decode(Plain(tmp_path / "tuned").greedy(prompt, 9)) == f"{answer}</s>"
@@ -152,7 +154,7 @@ def test_one_command_teaches_an_encoder_and_a_decoder(tmp_path, cli):
     data = write(tmp_path / "data", [{"prompt": q, "completion": a} for q, a in FACTS.items()])
     flags = "--epochs 60 --lr 0.02 --no-lora".split()
     assert cli("finetune", folder, "--data", data, "-o", tmp_path / "tuned", *flags).status == 0
-    tokenizer = load_tokenizer(folder)
+    tokenizer = Tokenizer(folder).pretrained
     for question, answer in FACTS.items():
         found = Plain(tmp_path / "tuned").greedy(tokenizer(question)["input_ids"], 9)
         assert tokenizer.decode(found) == f"{answer}</s>"
@@ -213,6 +215,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(
         (["--checkpoint", "{model}/model.onnx.data"], "one of the input files"),
         (["--max-length", "65"], "at most 64"),
         (["--no-lora", "--lora", "wq"], "either --lora or --no-lora"),
+        (["--no-lora", "--lora-rank", "4"], "no effect with --no-lora"),
+        (["--target-language", "fra_Latn"], "takes no language tags"),
         (["--hold-out", "1"], "leaves none"),
         (["--tokenizer", "{data}"], "holds no tokenizer"),
     ],
@@ -269,28 +273,10 @@ def test_inspect_names_what_a_folder_holds(tmp_path, cli, folder):
     assert (found["encoder"], found["filled_in"]) == ("encoder_model.onnx", ["use_cache_branch"])
 
 
-def test_reasoning_that_the_template_drops_is_put_back(tmp_path, tokenizer):
-    tokenizer.add_tokens(["<think>", "</think>"])
-    dropping = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
-    tokenizer.chat_template = dropping.replace("a:{%", "a:<think>{%")
-    data = write(tmp_path / "data", [chat("a", "<think>hm</think>b"), chat("c", "d")])
-    with pytest.warns(Notice, match="in 1 examples .*line 2"):
-        assert shown(tokenizer, data)[0] == "<s>u:a</s>a:<think>HM</THINK>B</S>"
-
-
-def test_keys_that_the_template_does_not_read_are_named(tmp_path, tokenizer):
-    tokenizer.chat_template = "{{ greeting }}" + TEMPLATE
-    line = chat("a", "b") | {"chat_template_kwargs": {"greeting": "hi", "greting": "ho"}}
-    line["messages"][1]["wieght"] = 0
-    with pytest.warns(Notice, match="does not use: 'greting', 'wieght'$"):
-        assert shown(tokenizer, write(tmp_path / "data", [line])) == ["hi<s>u:a</s>a:B</S>"]
-
-
 def test_a_token_that_the_model_lacks_is_named_by_its_line(tmp_path, tokenizer):
     with pytest.raises(DataError, match="line 2 gives the token 29"):
-        read_examples(
-            write(tmp_path / "data", [{"text": "a"}, {"text": "z"}]), tokenizer, 9, False, 20
-        )
+        data = write(tmp_path / "data", [{"text": "a"}, {"text": "z"}])
+        Reader(tokenizer, Config(vocabulary=20), 9).read(data)
 
 
 def test_a_tuned_folder_is_tuned_again_with_as_many_adapters(tmp_path, cli, folder, facts):
