@@ -1,6 +1,7 @@
 """onnxgrad finetune"""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar
 
@@ -216,12 +217,9 @@ def _reach_untrained_tokens(
 
 
 def _complete_folder(tuned: Path, source: Path, reader: "Reader", examples: "Examples") -> None:
-    from ..graph.names import quoted
-    from ..language.runtime_files import add_stop_tokens, replace_tokenizer
+    from ..language.runtime_files import needed_settings, replace_tokenizer, write_settings
 
-    tokenizer = reader.tokenizer
-    if not any(tokenizer.folder.samefile(folder) for folder in (source, tuned)):
-        replace_tokenizer(tuned, tokenizer.folder)
-    new = [token for token in examples.stops if token not in reader.config.end_tokens]
-    if new and add_stop_tokens(tuned, examples.stops):
-        say(f"{tuned} now stops at {quoted([str(tokenizer.name_of(token)) for token in new])}")
+    if not any(reader.tokenizer.folder.samefile(folder) for folder in (source, tuned)):
+        replace_tokenizer(tuned, source, reader.tokenizer.folder)
+    for key, value in write_settings(tuned, needed_settings(reader, examples)).items():
+        say(f"set {key} to {json.dumps(value)} there, to suit the answers")

@@ -52,6 +52,11 @@ class Examples:
         order = np.random.RandomState(0).permutation(count)
         return self._chosen(order[held:]), self._chosen(order[:held]) if held else None
 
+    @property
+    def shortest_answer(self) -> int:
+        labels = (each[LABELS] for group in self.by_record for each in group)
+        return min(int(np.count_nonzero(row != IGNORED)) for row in labels)
+
     def learnt_among(self, tokens: Iterable[int]) -> list[int]:
         labels = np.concatenate([each[LABELS] for group in self.by_record for each in group])
         found: list[int] = np.intersect1d(labels, list(tokens)).astype(int).tolist()

@@ -13,6 +13,8 @@ from ..errors import ModelError
 from ..graph.names import quoted
 
 GENAI_CONFIG, GENERATION_CONFIG = "genai_config.json", "generation_config.json"
+GENAI_SECTIONS = ("model", "search")
+LEAST_LENGTHS = ("min_length", "min_new_tokens")
 _ENCODER, _WITH_PAST = "encoder_model", "decoder_with_past_model"
 _DECODERS = ("decoder_model", "decoder_model_merged", "model")  # the first one found trains
 # A variant has a suffix, as in decoder_model_merged_quantized.onnx.
@@ -33,6 +35,7 @@ class Config:
     end_tokens: tuple[int, ...] = ()
     longest: int | None = None  # the most tokens that the decoder takes
     vocabulary: int | None = None
+    shortest: int = 0  # the runtime does not stop before so many tokens
     forced_token: int | None = None  # what the runtime makes the decoder say first
     ties_embeddings: bool = True  # whether an encoder and a decoder may read one table of tokens
     ties_layers: bool = False  # whether they share all the layers that both have
@@ -44,10 +47,10 @@ class Config:
 
     @staticmethod
     def of(folder: Path) -> Config:
-        genai = read_settings(folder / GENAI_CONFIG).get("model", {})
+        genai, search = (read_settings(folder / GENAI_CONFIG).get(k, {}) for k in GENAI_SECTIONS)
         plain = read_settings(folder / "config.json")
         merged = plain.get("text_config", {}) | plain | read_settings(folder / GENERATION_CONFIG)
-        merged |= genai | genai.get("decoder", {})
+        merged |= search | genai | genai.get("decoder", {})
 
         def first(*keys: str) -> Any:
             return next((merged[key] for key in keys if merged.get(key) is not None), None)
@@ -66,6 +69,7 @@ class Config:
                 "context_length", "max_target_positions", "max_position_embeddings", "n_positions"
             ),
             None if "decoder_vocab_size" in merged else first("vocab_size"),
+            max(merged.get(key) or 0 for key in LEAST_LENGTHS),
             first("forced_bos_token_id"),
             not is_composite and first("share_encoder_decoder_embeddings") is not False,
             ties_layers,

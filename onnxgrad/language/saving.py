@@ -16,7 +16,7 @@ from ..files.outputs import check_writable, fill_folder, real, write_errors
 from ..files.saving import check_model_paths, save_together
 from ..graph.names import quoted
 from .folders import Folder, open_language_model
-from .layouts import decides_the_model, decides_the_tokens
+from .layouts import Config, decides_the_model, decides_the_tokens
 
 # Copied beside the tuned model, these would answer as the old one does.
 _WEIGHTS = ".onnx .onnx_data .data .onnx_adapter .ort .safetensors .bin .pt .pth .gguf .h5 .msgpack"
@@ -72,7 +72,8 @@ def check_folder(folder: Folder, place: Path) -> None:
     names = [*_files_in(folder.path, real(place))]
     written = {*folder.files, *(n for n in names if Path(n).suffix.lower() not in _WEIGHTS.split())}
     # `finetune --tokenizer` adds a tokenizer to the tuned copy of a model that has none.
-    keeps_tokenizer = replaces_a_model and not any(decides_the_tokens(Path(n)) for n in names)
+    lacks_tokenizer = not any(decides_the_tokens(Path(name)) for name in names)
+    keeps_tokenizer = lacks_tokenizer and replaces_a_model and _is_alike(folder.config, place)
     for old in (*place.glob("*"), *place.glob("onnx/*")):
         if keeps_tokenizer and decides_the_tokens(old):
             continue
@@ -83,6 +84,11 @@ def check_folder(folder: Folder, place: Path) -> None:
             check_writable(place / name)
             if not (replaces_a_model or filecmp.cmp(folder.path / name, place / name, False)):
                 raise UsageError(f"{place / name} is in the way: move it or save elsewhere")
+
+
+def _is_alike(config: Config, place: Path) -> bool:
+    other = Config.of(place)
+    return (config.kind, config.vocabulary) == (other.kind, other.vocabulary)
 
 
 def _files_in(source: Path, output: Path, within: Path = Path()) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import DataError, UsageError
 from ..graph.names import quoted
@@ -22,7 +22,7 @@ class Tagging:
 
     def __init__(self, tokenizer: Tokenizer, asked: Languages) -> None:
         self._tokenizer, self._asked = tokenizer, asked
-        self._named = load_pretrained(tokenizer.folder, as_named_class=True)
+        self._named = _named_class(tokenizer)
         self.is_needed = hasattr(self._named, "tgt_lang")
         if not (self.is_needed or self._named.is_fast):
             raise UsageError(
@@ -79,3 +79,13 @@ class Tagging:
     def _tags(self) -> str:
         roles = self._named.special_tokens_map.values()
         return quoted([name for name in self._named.all_special_tokens if name not in roles], 4)
+
+
+def _named_class(tokenizer: Tokenizer) -> Any:
+    """It may need packages or files that are missing, which matters only if there are languages."""
+    try:
+        return load_pretrained(tokenizer.folder, as_named_class=True)
+    except UsageError:
+        if any("lang" in key for key in tokenizer.pretrained.init_kwargs):
+            raise
+        return tokenizer.pretrained

@@ -42,10 +42,19 @@ def test_the_tuned_folder_gets_the_tokenizer_and_its_end_of_a_turn(tmp_path, cli
     data = write(tmp_path / "data", [chat("a", "b")])
     for _ in range(2):
         result = cli("finetune", folder, "--data", data, "-o", tuned, "--tokenizer", other)
-        assert result.status == 0 and "now stops at '<pad>'" in result.out
+        assert result.status == 0 and "set eos_token_id" in result.out
     settings = json.loads((tuned / "genai_config.json").read_text())
     assert settings["model"]["eos_token_id"] == [END, 0]
     assert all((tuned / file.name).read_bytes() == file.read_bytes() for file in other.iterdir())
+
+
+def test_a_least_length_does_not_outlast_shorter_answers(tmp_path, cli):
+    folder, tuned = add_tokenizer(optimum_folder(tmp_path / "model"), None), tmp_path / "tuned"
+    (folder / "generation_config.json").write_text(json.dumps({"min_length": 56, "num_beams": 4}))
+    data = write(tmp_path / "data", [{"prompt": "a", "completion": "b"}])
+    assert cli("finetune", folder, "--data", data, "-o", tuned, "--epochs", 1).status == 0
+    settings = json.loads((tuned / "generation_config.json").read_text())
+    assert settings == {"min_length": 0, "num_beams": 4}
 
 
 def test_an_end_token_that_was_never_trained_is_learnt(tmp_path, cli):

@@ -155,7 +155,8 @@ def test_a_source_is_cut_as_its_tokenizer_cuts_it(read, side):
 
 def test_a_target_ends_once_in_a_token_that_stops(read):
     made = pipeline()
-    found = read(made, [pair("a", "b"), pair("a", "b</s>")], languages=())
+    lines = [pair("a", "b"), pair("a", "b</s>")]
+    found = read(made, lines, languages=(), tokenizer_class="T5Tokenizer")
     assert texts(made, found) == [("a", "b</s>")] * 2
 
 
