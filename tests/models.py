@@ -62,6 +62,18 @@ def noisy_mlp(training=1):
     )
 
 
+def dropping_mlp():
+    """With Dropout alone, so that its batches can be accumulated."""
+    return parse(
+        """net (float[n, 4] x) => (float[n, 3] y) {
+            a = MatMul(x, w1) ratio = Constant<value_float=0.25>() on = Constant<value=bool {1}>()
+            h = Dropout(a, ratio, on) y = MatMul(h, w2)
+        }""",
+        w1=normal(4, 6),
+        w2=normal(6, 3),
+    )
+
+
 def language_model(opset=21):
     """A tied embedding, stored twice as PyTorch's exporters do."""
     table = normal(7, 4)

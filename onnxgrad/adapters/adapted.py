@@ -94,7 +94,7 @@ def adapt(
     model: Model, asked: Head | None, lora: LoRA | None, seed: int, in_subgraphs: bool
 ) -> Adapted:
     """Runs of the first release put no adapters `in_subgraphs`, and go on without."""
-    head = asked and placed(model, asked)
+    head = None if asked is None else placed(model, asked)
     recipe: dict[str, Any] = {"head": head and recipe_of(head), "lora": lora and asdict(lora)}
     if head is None and lora is None:
         return Adapted(model, model, [], [], None, recipe)

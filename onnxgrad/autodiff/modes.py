@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ..errors import DataError, UnsupportedError
+from ..errors import RefusedByGraphError, UnsupportedError
 from ..graph.builder import Size, builder_of
 from ..graph.values import Tensor
 from .noise import Noise
@@ -35,7 +35,7 @@ class Mode:
         """Statistics were taken over the batch, of so many values each. Returns that, checked."""
         self.uses_batch_statistics = True
         if isinstance(values, int) and values == 1:
-            raise DataError(_ONE_VALUE)
+            raise RefusedByGraphError(_ONE_VALUE)
         if isinstance(values, int):
             return values
         op = builder_of(values)

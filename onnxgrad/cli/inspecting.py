@@ -177,7 +177,9 @@ def _next_commands(model: Path, report: dict[str, Any], unfolded: bool = True) -
     if report["blockers"]:
         return [f"{differentiate} --wrt NAME  # of a value after the blockers, or --of one before"]
     floats = [y for y in report["outputs"] if "loss" in y]
-    usual = next((y for y in floats if y["name"] == "logits"), floats[0] if floats else {})
+    usual: dict[str, Any] = next(
+        (y for y in floats if y["name"] == "logits"), floats[0] if floats else {}
+    )
     train = ["train", model, "--data", "data.npz", "--loss", usual.get("loss", "mse")]
     train += ["--lora", "*"] if report["quantized"] else []
     inputs = [x["name"] for x in report["inputs"]]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from ..errors import ModelError, UnsupportedError
+from ..errors import ModelError, RefusedByGraphError, UnsupportedError
 from ..files.model import Model, attribute_weights, opsets_of, standard, stub_index
 from ..files.structure import function_key, function_table, in_running_order, names_in_gradient_node
 from ..graph.builder import Builder
@@ -132,6 +132,8 @@ class Importer:
             try:
                 with self.op.named(label):
                     results = self._node(proto, label, frame)
+            except RefusedByGraphError:  # the batch is at fault, not the node
+                raise
             except (
                 *FAILURES,
                 KeyError,

@@ -12,8 +12,9 @@ from ..files.model import Model
 from ..graph.names import Patterns, as_list, matches, quoted, select, spellings
 from ..graph.stored import FileSlice, Stored
 from ..graph.types import Array
+from ..parameters.copies import with_copies_undone
 from ..parameters.detaching import StopGradient, find_stops, named_stops, stop_names
-from ..parameters.doubts import notify_of_doubts
+from ..parameters.doubts import settle_doubts
 from ..parameters.restoring import with_own_parameters
 from ..parameters.tying import find_tied_copies, with_tied_copies
 from ..parameters.weights import Weight, aliases_of, find_weights
@@ -25,7 +26,7 @@ def network_of(
 ) -> Network:
     """What a trainer would train, tie and stop. Its statistics are those of every mode."""
     warn_of_unknown_opset(source)
-    model = with_own_parameters(source)
+    model = with_copies_undone(with_own_parameters(source))
     weights = find_weights(model)
     aliases, tied = aliases_of(weights), find_tied_copies(weights) if tie_embeddings else {}
     chosen = {tied.get(name, name) for name in _chosen(weights, train)}
@@ -35,7 +36,8 @@ def network_of(
         if name not in chosen and any(use.position in use.traits.statistics for use in weight.uses)
     ]
     trained = {name: weight for name, weight in weights.items() if name in chosen}
-    notify_of_doubts(model, trained)
+    known = spellings(weights, aliases)
+    settle_doubts(model, trained, {known[text] for text in as_list(train or ()) if text in known})
     named = named_stops(stop_gradient, stop_names(model, aliases))
     return Network(
         model,

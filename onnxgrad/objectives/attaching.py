@@ -155,7 +155,7 @@ class Attacher:
             )
         target = self._input(name, wanted, claimed=loss.target is None)
         if is_new:
-            told = loss.time_axis is not None
+            told = loss.time_axis is not None or len(shape or ()) != 3
             lacks = loss.class_axis if loss.takes_labels else None
             self.targets[name] = Target(on, lacks, None if told else rows, loss.kind == "ctc")
         if is_new and loss.kind != "ctc" and len(shape or ()) == len(self.values[on].shape or ()):

@@ -7,6 +7,7 @@ Every function here gives the value that its name says. The nodes only decide ho
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import permutations
 from typing import TypeAlias
 
 import numpy as np
@@ -134,6 +135,14 @@ def _before_moves(op: Builder, p: Tensor, form: Form) -> Tensor | None:
 def _before_sigmoid(op: Builder, p: Tensor) -> Tensor | None:
     if (node := _maker(op, p)) and node.operator == "Sigmoid":
         return op.widened(node.operands[0])
+    if node and node.operator in ("Div", "Reciprocal"):  # a / (a + b) has the odds a / b
+        whole = _maker(op, node.operands[-1])
+        share = node.operands[0] if node.operator == "Div" else None
+        is_one = share is None or _is_one(share)
+        for a, b in permutations(whole.operands) if whole and whole.operator == "Add" else ():
+            if a is share or (is_one and _is_one(a)):
+                log_a, log_b = _of_positive(op, a), _of_positive(op, b)
+                return None if log_a is None or log_b is None else log_a - log_b
     return _before_quantized(op, p, "QLinearSigmoid")
 
 

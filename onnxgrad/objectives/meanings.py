@@ -77,9 +77,10 @@ def _of_tail(tail: Tail, known: Known) -> Meaning:
 
 
 def _judged(samples: Sequence[Array]) -> tuple[Kind, int | None]:
-    """The kind, and the axis along which it adds up to 1. NaN comes from an overflow."""
-    if not samples:
-        return Kind.LOGITS, None
+    """The kind, and the axis along which it adds up to 1."""
+    samples = [
+        np.where(np.isfinite(each), each, np.nan) for each in samples
+    ]  # a formula overflowed
     low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
     varies, inside = high - low > 0.1, (low >= -_SLACK) & (high <= 1 + _SLACK)
     if inside.all():
@@ -87,17 +88,13 @@ def _judged(samples: Sequence[Array]) -> tuple[Kind, int | None]:
     if (high <= _SLACK).all():
         axis = _axis_that_adds_up([np.exp(np.minimum(each, 0)) for each in samples])
         # Minus a distance is never positive either, but does not level off at 0.
-        if axis is not None or all(_levels_off(each) for each in samples[:1]):
+        if axis is not None or (samples[0] > -_SLACK).any():
             return Kind.LOG_PROBABILITIES, axis
     is_mixed = any(
         np.moveaxis(inside & varies, axis, 0).reshape(size, -1).all(1).any()
         for axis, size in enumerate(inside.shape)
     )
     return Kind.MIXED if is_mixed else Kind.LOGITS, None
-
-
-def _levels_off(values: Array) -> bool:
-    return bool((values > -_SLACK).any())
 
 
 def _axis_that_adds_up(samples: Sequence[Array]) -> int | None:

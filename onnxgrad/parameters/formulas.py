@@ -137,18 +137,27 @@ def _is_predictable(lines: Array, rounding: float) -> bool:
     """
     proved = False
     for line in _some_lines(lines) if lines.shape[-1] >= _LEAST_VALUES else ():
-        own = line[:_MOST_VALUES].astype(float)
-        filled = np.flatnonzero(np.abs(own) > 1e-10)
-        for stretch in _stretches(own[filled[0] : filled[-1] + 1]) if len(filled) else ():
-            order = min(max(len(stretch) // 3 + 1, 3), _LONGEST_RECURRENCE)
+        for stretch in _stretches(_without_padding(line[:_MOST_VALUES].astype(float))):
+            order = min(max(len(stretch) // 2 - 1, 3), _LONGEST_RECURRENCE)
+            if not len(stretch):
+                continue
             if len(stretch) < _LEAST_VALUES:
                 return False
-            if _repeats_itself(stretch, order):
-                continue  # as a learned vector does that was tiled
+            if _repeats_itself(stretch, order) or len(np.unique(stretch)) <= 4:
+                continue  # so does a learned vector that was tiled or coarsely rounded
             if not _follows_a_recurrence(stretch, order, rounding):
                 return False
             proved = True
     return proved
+
+
+def _without_padding(line: Array) -> Array:
+    """One zero at an end may be the formula's own."""
+    filled = np.flatnonzero(np.abs(line) > 1e-10)
+    if not len(filled):
+        return line[:0]
+    start, end = filled[0], filled[-1] + 1
+    return line[start if start > 1 else 0 : end if end < len(line) - 1 else None]
 
 
 def _repeats_itself(line: Array, longest: int) -> bool:
@@ -165,10 +174,8 @@ def _follows_a_recurrence(line: Array, order: int, rounding: float) -> bool:
     noise = np.linalg.svd(windows, compute_uv=False)[-1] / (len(windows) ** 0.5 - order**0.5)
     low, high = np.quantile(line, [0.25, 0.75])
     size = np.quantile(np.abs(line), 0.9)
-    is_varied = len(np.unique(line)) > 4
     return bool(
-        is_varied
-        and noise <= max(_FORMULA_ERROR, rounding / 2) * size
+        noise <= max(_FORMULA_ERROR, rounding / 2) * size
         and noise < max(10 * _FORMULA_ERROR, 4 * rounding) * (high - low)
     )
 

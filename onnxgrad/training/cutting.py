@@ -73,6 +73,11 @@ class Cutter:
             self._order = order_of(self._trouble)
         return self._order or RowOrder()
 
+    def check_axes(self, batch: Batch) -> None:
+        """A loss that tells rows from time went by sizes, which may have misled it."""
+        if any(target.row_axis is not None for target in self._step.objective.targets.values()):
+            self.find_rows(batch)
+
     def _move_rows(self, arrays: Mapping[str, Array]) -> Trouble | None:
         objective, network = self._step.objective, self._step.networks[ALONE]
         shapes = {name: arrays[name].shape for name in self.spec.types}
@@ -168,6 +173,7 @@ class Cutter:
     def parts(self, batch: Batch, training: bool, among_others: bool = False) -> list[Part]:
         """What this process runs of a batch, which may be added up with others."""
         spec, group = self.spec, self._group
+        self.check_axes(batch)
         most_rows = self.most_rows(batch)
         if among_others and training and not self._joins_any_batches:
             self._check_accumulating(batch)

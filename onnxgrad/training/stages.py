@@ -155,8 +155,12 @@ def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     is_same = weights == run.state.layout.shapes.keys() and _are_equal(
         run.resting, checkpoint.section(RESTING)
     )
-    reaches_more = run.stepper and not run.state.layout.shapes.keys().isdisjoint(about.get("unreached", ()))
-    if (run.choices or checkpoint.choices or (reaches_more and rules < models.request.rules)) and not is_same:
+    reaches_more = run.stepper and not run.state.layout.shapes.keys().isdisjoint(
+        about.get("unreached", ())
+    )
+    if (
+        run.choices or checkpoint.choices or (reaches_more and rules < models.request.rules)
+    ) and not is_same:
         changes["exactly"] = list(weights)
     return changes
 

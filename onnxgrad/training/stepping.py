@@ -84,6 +84,7 @@ class Stepper:
     def _take_checked(self, given: Any) -> float:
         loss = None
         batch = self.spec.conformed(given)
+        self.cutter.check_axes(batch)
         is_whole = self.spec.fits_whole(batch) and not self.cutter.most_rows(batch)
         if self._takes_single_runs and is_whole and not self.state.pending:
             self._latest = self._program(self._single_runs, SingleRunProgram, batch)

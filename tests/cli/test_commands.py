@@ -161,7 +161,7 @@ def test_check_passes_a_sound_model(cli, saved, provider):
 )
 def test_check_tells_kinks_and_ties_from_faults(cli, saved, nodes, verdict):
     model = saved(parse(f"g (float[3] x) => (float[] y) {{ {nodes} }}"), x=floats(0, 0, 1))
-    outcome = cli("check", model, "--data", "data.npz")
+    outcome = cli("check", model, "--data", "data.npz", "--ties", "all")
     assert outcome.status == 0
     assert f"{verdict}: 1 of 1" in outcome.out
 

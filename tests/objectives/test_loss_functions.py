@@ -49,7 +49,13 @@ EACH = [
     (losses.l1, 0.5, {}, lambda x: abs(x - 0.5), 24),
     (losses.huber, VALUES, {"delta": 99}, lambda x: (x - VALUES) ** 2 / 2, 24),
     (losses.bce_with_logits, MASK, {}, lambda x: np.logaddexp(0, x) - x * MASK, 24),
-    (losses.kl_div, CHANCES, {}, lambda x: CHANCES * (np.log(CHANCES.clip(1e-300)) - x), 2),
+    (
+        losses.kl_div,
+        CHANCES,
+        {},
+        lambda x: CHANCES * (np.log(CHANCES.clip(1e-300)) - log_softmax(x)),
+        2,
+    ),
     (
         losses.cosine,
         VALUES,
@@ -57,7 +63,7 @@ EACH = [
         lambda x: 1 - (x * VALUES).sum(-1) / np.sqrt((x**2).sum(-1) * (VALUES**2).sum(-1)),
         6,
     ),
-    (losses.nll, LABELS, {}, lambda x: -(x * HOT).sum(-1), 5),
+    (losses.nll, LABELS, {"from_logits": False}, lambda x: -(x * HOT).sum(-1), 5),
     (losses.cross_entropy, LABELS, {}, lambda x: -(log_softmax(x) * HOT).sum(-1), 5),
     (losses.cross_entropy, CHANCES, {}, lambda x: -(log_softmax(x) * CHANCES).sum(-1), 6),
     (
@@ -138,11 +144,15 @@ def test_ctc(blank, joined):
 
     arguments = targets, frames, [2, 0, 3], blank
     check(
-        lambda op, y: losses.ctc(y, *arguments),
+        lambda op, y: losses.ctc(y, *arguments, from_logits=False),
         SOUND,
         lambda x: np.mean(np.divide(each(x), [2, 1, 3])),
     )
-    check(lambda op, y: losses.ctc(y, *arguments, reduction="none")[0], SOUND, lambda x: each(x)[0])
+    check(
+        lambda op, y: losses.ctc(y, *arguments, reduction="none")[0],
+        SOUND,
+        lambda x: each(log_softmax(x))[0],
+    )
 
 
 def test_ctc_by_name_takes_logits_and_padding():
@@ -195,6 +205,9 @@ def test_what_would_train_wrongly_is_refused(loss, target, message):
 
 
 @pytest.mark.parametrize("loss", [losses.cross_entropy, losses.nll])
-def test_probabilities_in_place_of_logits_get_a_notice(loss):
-    with pytest.warns(onnxgrad.Notice, match="comes from Softmax"):
-        onnxgrad.add_gradients(identity(), loss=lambda op, y: loss(op.Softmax(y)[:, ::-1], LABELS))
+def test_a_functions_own_probabilities_are_read_as_such(loss):
+    check(
+        lambda op, y: loss(op.Softmax(y)[:, ::-1], LABELS),
+        SCORES,
+        lambda x: -(log_softmax(x)[:, ::-1] * HOT).sum() / 5,
+    )

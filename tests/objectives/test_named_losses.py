@@ -53,9 +53,13 @@ DEFINITIONS = [
     ("bce_with_logits", CHANCES, bce),
     (Loss("bce_with_logits", class_weights=WEIGHTS), CHANCES, lambda x, t: bce(x, t, WEIGHTS)),
     ("cosine", VALUES, lambda x, t: 1 - (unit(x) * unit(t)).sum(-1).mean()),
-    ("kl_div", CHANCES, lambda x, t: (t * (np.log(t.clip(1e-300)) - x)).sum() / 2),
-    ("nll", LABELS, nll),
-    (Loss("nll", class_weights=WEIGHTS), LABELS, lambda x, t: nll(x, t, WEIGHTS)),
+    ("kl_div", CHANCES, lambda x, t: (t * (np.log(t.clip(1e-300)) - log_softmax(x))).sum() / 2),
+    ("nll", LABELS, lambda x, t: nll(log_softmax(x), t)),
+    (
+        Loss("nll", class_weights=WEIGHTS, from_logits=False),
+        LABELS,
+        lambda x, t: nll(x, t, WEIGHTS),
+    ),
     ("cross_entropy", LABELS, lambda x, t: nll(log_softmax(x), t)),
     (
         Loss("cross_entropy", class_weights=WEIGHTS, label_smoothing=0.2),
@@ -104,8 +108,13 @@ def test_value_and_gradient(loss, target, definition):
         (Loss("huber", delta=0.7), VALUES, "huber_loss", {"delta": 0.7}),
         ("bce_with_logits", CHANCES, "binary_cross_entropy_with_logits", {}),
         ("cosine", VALUES, "cosine_similarity", {"dim": -1}),
-        ("kl_div", CHANCES, "kl_div", {"reduction": "batchmean"}),
-        (Loss("nll", class_weights=WEIGHTS), LABELS, "nll_loss", {"weight": WEIGHTS}),
+        (Loss("kl_div", from_logits=False), CHANCES, "kl_div", {"reduction": "batchmean"}),
+        (
+            Loss("nll", class_weights=WEIGHTS, from_logits=False),
+            LABELS,
+            "nll_loss",
+            {"weight": WEIGHTS},
+        ),
         (
             Loss("cross_entropy", class_weights=WEIGHTS, label_smoothing=0.2),
             LABELS,
@@ -137,7 +146,7 @@ def test_against_pytorch(loss, target, name, options):
         ("cross_entropy", [1, 2], -100, 0, [0, 0]),
         ("bce_with_logits", [1e4, -1e4], [0, 0], 5e3, [0.5, 0]),
         ("bce_with_logits", [0, 0], [0, 1], np.log(2), [0.25, -0.25]),
-        ("kl_div", [0, -np.inf], [1, 0], 0, [-1, 0]),
+        (Loss("kl_div", from_logits=False), [0, -np.inf], [1, 0], 0, [-1, 0]),
         ("cosine", [0, 0], [0, 0], 1, [0, 0]),
     ],
 )
@@ -152,12 +161,6 @@ def test_a_target_never_broadcasts_and_a_label_never_wraps():
     for loss, target in (("mse", VALUES[:1]), ("cross_entropy", np.full((2, 3), -1))):
         with pytest.raises(onnxgrad.Error):
             onnxgrad.value_and_grad(identity(), loss=loss)({"x": SCORES, "target": target})
-
-
-def test_a_loss_on_probabilities_points_to_the_logits():
-    model = parse("g (float[n, 3] x) => (float[n, 3] p) { z = Neg(x) p = Softmax(z) }")
-    with pytest.warns(onnxgrad.Notice, match="put the loss on 'z'"):
-        onnxgrad.add_gradients(model, loss="cross_entropy")
 
 
 def test_an_option_that_would_be_ignored_is_refused():

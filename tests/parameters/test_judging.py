@@ -109,9 +109,9 @@ def test_merged_parameters_train_apart_and_a_merged_number_stays(tmp_path):
     assert trained(tmp_path / "saved.onnx") == ["g", "h"]
 
 
-def test_a_merge_that_cannot_be_undone_is_pointed_out():
+def test_a_merge_that_cannot_be_undone_is_refused():
     model = exported(HEAD + "{ a = Mul(x, g) y = Mul(a, g) }", {"g": P, "h": P}, g=ONES)
-    with pytest.warns(onnxgrad.Notice, match="'h' as copies"):
+    with pytest.raises(onnxgrad.ModelError, match="'h' as copies"):
         Trainer(model, "mse")
 
 
@@ -174,11 +174,12 @@ def test_a_weight_that_was_folded_for_each_call_trains_as_one():
     assert trained(model) == ["val_0"]
 
 
-def test_a_copy_in_another_order_is_pointed_out():
+def test_a_copy_in_another_order_is_refused():
     model = twice("val_1", W[::-1])
     model.producer_name = "pytorch"
-    with pytest.warns(onnxgrad.Notice, match="'w', 'val_1' seem to be one parameter"):
+    with pytest.raises(onnxgrad.ModelError, match="'w', 'val_1' seem to be one parameter"):
         Trainer(model, "mse")
+    assert list(Trainer(model, "mse", train=["w", "val_1"]).weight_shapes) == ["w", "val_1"]
 
 
 def pipeline():

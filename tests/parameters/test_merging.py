@@ -36,11 +36,11 @@ def two_tanh(first, users, line=None):
     )
 
 
-def test_a_stop_spares_the_call_that_was_merged_with_its_reader():
-    with pytest.warns(onnxgrad.Notice, match="before 'tanh' could not be placed.*optimize=False"):
-        found = slope(two_tanh("detach", 2))
-    t = np.tanh(np.sin(X))
-    assert_allclose(found, t + (1 - t * t) * np.cos(X), atol=1e-6)
+def test_a_stop_at_a_call_that_was_merged_with_its_reader_is_refused():
+    with pytest.raises(
+        onnxgrad.ModelError, match=r"before 'tanh' could not be placed.*optimize=False"
+    ):
+        slope(two_tanh("detach", 2))
 
 
 def test_two_calls_after_one_detach_are_both_stopped():
@@ -55,7 +55,7 @@ def test_a_repeated_call_alone_gets_no_notice(line):
 
 
 def test_a_source_line_gives_away_the_detach_of_a_merged_call():
-    with pytest.warns(onnxgrad.Notice, match="before 'add' could not be placed"):
+    with pytest.raises(onnxgrad.ModelError, match="before 'add' could not be placed"):
         slope(two_tanh("sin", 2, "y = m + h.detach().tanh()"))
 
 
@@ -66,7 +66,7 @@ def test_a_source_line_gives_away_a_detach_before_a_dropped_call():
         text = HEAD + "{ h = Sin(x) detach = Identity(h) y = Mul(x, %s) }"
         return exported(text % ("h" if argument == "clone" else argument), {}, calls, lines=lines)
 
-    with pytest.warns(onnxgrad.Notice, match="before 'mul' could not be placed"):
+    with pytest.raises(onnxgrad.ModelError, match="before 'mul' could not be placed"):
         slope(model("clone"))
     assert_allclose(slope(model("detach")), np.sin(X), atol=1e-6)
 
@@ -95,7 +95,7 @@ def test_a_lookup_that_was_merged_with_a_padded_one_is_pointed_out():
         Trainer(model, "mse")
 
 
-def test_equal_branches_that_were_merged_are_pointed_out():
+def test_equal_branches_that_were_merged_are_refused():
     def model(users):
         return exported(
             HEAD + "{ a = MatMul(x, w) t = Tanh(a) y = Mul(t, t) }",
@@ -109,7 +109,7 @@ def test_equal_branches_that_were_merged_are_pointed_out():
             w=W,
         )
 
-    with pytest.warns(onnxgrad.Notice, match="'twin.w'.*stored as copies"):
+    with pytest.raises(onnxgrad.ModelError, match=r"'twin.w'.*stored as copies"):
         Trainer(model(1), "mse")
     Trainer(model(2), "mse")  # both calls of tanh read one layer, so the other is unused
 
@@ -120,7 +120,7 @@ def test_a_detached_weight_is_no_copy_of_an_unused_one():
     Trainer(exported(text, {"w": P, "unused": P}, calls, w=W), "mse")
 
 
-def test_two_matrices_of_zeros_in_one_module_are_pointed_out():
+def test_two_matrices_of_zeros_in_one_module_are_parted():
     def model(second):
         text = HEAD + "{ val_2 = Identity(val_1) a = MatMul(x, val_1) y = MatMul(a, val_2) }"
         found = parse(text, val_1=0 * W)
@@ -128,9 +128,10 @@ def test_two_matrices_of_zeros_in_one_module_are_pointed_out():
         found.graph.node[1].name, found.graph.node[2].name = "/a/MatMul", second
         return found
 
-    with pytest.warns(onnxgrad.Notice, match="'val_2' as copies of a matrix of zeros"):
-        Trainer(model("/a/MatMul_1"), "mse")
-    Trainer(model("/a_1/MatMul"), "mse")  # a second call of the module
+    assert len(Trainer(model("/a/MatMul_1"), "mse").weight_shapes) == 2
+    assert (
+        len(Trainer(model("/a_1/MatMul"), "mse").weight_shapes) == 1
+    )  # a second call of the module
 
 
 def folded(table, steps):
@@ -139,9 +140,9 @@ def folded(table, steps):
 
 
 @pytest.mark.parametrize(("row", "step"), [(W[0], "val_1"), (0 * W[0], "expand")])
-def test_a_parameter_that_was_stored_for_each_row_is_pointed_out(row, step):
-    with pytest.warns(onnxgrad.Notice, match="'token' once for each row.*dynamic batch"):
-        Trainer(folded(np.stack([row, row]), [step]), "mse")
+def test_a_parameter_that_was_stored_for_each_row_is_one_again(row, step):
+    trainer = Trainer(folded(np.stack([row, row]), [step]), "mse")
+    assert list(trainer.weight_shapes.values()) == [(1, *row.shape)]
 
 
 @pytest.mark.parametrize("table", [X, 0 * X, np.zeros((2, 1), "f")])

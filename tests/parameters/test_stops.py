@@ -82,13 +82,13 @@ def test_a_recorded_detach_holds(nodes, call, expected):
     assert not np.allclose(slopes(model, stop_gradient=False)["x"], expected)
 
 
-def test_calls_that_were_merged_without_their_detach_are_pointed_out():
+def test_calls_that_were_merged_without_their_detach_are_refused():
     model = exported(
         HEAD + "{ s = Sin(x) sub = Sub(s, x) y = Mul(sub, sub) }",
         {},
         {"sub": "sub: sub(%s, %detach)", "y": "y: mul(%sub, %sub_1)"},
     )
-    with pytest.warns(onnxgrad.Notice, match="optimize=False"):
+    with pytest.raises(onnxgrad.ModelError, match="optimize=False"):
         slopes(model)
 
 
@@ -96,12 +96,14 @@ def test_calls_that_were_merged_without_their_detach_are_pointed_out():
     "nodes",
     ["d = Sub(r, x) y = Add(x, d)", "d = Sub(r, x) y = Add(d, x)", "d = Sub(x, r) y = Sub(x, d)"],
 )
-def test_a_lost_detach_is_pointed_out_with_the_name_to_stop(nodes):
-    model = parse(f"{HEAD} {{ r = Round(x) {nodes} }}")
-    model.producer_name = "pytorch"
+def test_a_lost_detach_is_put_back_around_a_step_and_else_pointed_out(nodes):
+    stepping, smooth = (parse(f"{HEAD} {{ r = {kind}(x) {nodes} }}") for kind in ("Round", "Sin"))
+    stepping.producer_name = smooth.producer_name = "pytorch"
+    assert_allclose(slopes(stepping)["x"], 1)
+    assert not slopes(stepping, stop_gradient=False)["x"].any()
     with pytest.warns(onnxgrad.Notice, match=r"stop_gradient=\['d'\]"):
-        assert not slopes(model)["x"].any()
-    assert_allclose(slopes(model, stop_gradient="d")["x"], 1)
+        slopes(smooth)
+    assert_allclose(slopes(smooth, stop_gradient="d")["x"], 1)
 
 
 @pytest.mark.parametrize("source", ["", "skl2onnx", "dynamo", "gradient"])

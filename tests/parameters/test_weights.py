@@ -90,12 +90,11 @@ def test_a_tied_embedding_gets_both_gradients_and_stays_tied(tmp_path):
     assert_array_equal(sorted(frozen.weights), ["layer.query.bias", "val_1"])
 
 
-def test_weights_that_the_exporter_merged_are_pointed_out():
+def test_weights_that_the_exporter_merged_are_parted():
     model = parse(
         """g (float[n, 4] x) => (float[n, 4] y) {
             "second.weight" = Identity("first.weight")
             h = LayerNormalization(x, "first.weight") y = LayerNormalization(h, "second.weight") }""",
         **{"first.weight": np.ones(4, "f")},
     )
-    with pytest.warns(onnxgrad.Notice, match="'second.weight' as copies"):
-        onnxgrad.Trainer(model, "mse")
+    assert list(onnxgrad.Trainer(model, "mse").weight_shapes) == ["first.weight", "second.weight"]

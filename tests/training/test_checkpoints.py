@@ -16,6 +16,7 @@ from onnxgrad import AdamW, Head, LoRA, Trainer
 
 from ..models import (
     assert_same_weights,
+    dropping_mlp,
     initializers,
     mlp,
     noisy_mlp,
@@ -30,8 +31,9 @@ RELEASED = sorted(
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_resuming_is_exact_even_mid_accumulation(tmp_path, accumulate):
+    model = noisy_mlp() if accumulate == 1 else dropping_mlp()
     first, second = (
-        Trainer(noisy_mlp(), "mse", accumulate=accumulate, random_seed=seed) for seed in (4, 9)
+        Trainer(model, "mse", accumulate=accumulate, random_seed=seed) for seed in (4, 9)
     )
     for rows in (8, 5, 3, 8):
         first.step(regression(rows))
@@ -47,7 +49,7 @@ def test_resuming_is_exact_even_mid_accumulation(tmp_path, accumulate):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("ending", [signal.SIGINT, 9], ids=["ctrl-c", "kill"])
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, cli, ending):
-    onnx.save(noisy_mlp(), tmp_path / "model.onnx")
+    onnx.save(dropping_mlp(), tmp_path / "model.onnx")
     np.savez(tmp_path / "data.npz", **regression(1003))
     common = ["train", tmp_path / "model.onnx", "--data", tmp_path / "data.npz", "--loss", "mse"]
     common += [

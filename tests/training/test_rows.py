@@ -90,7 +90,10 @@ def test_fit_equals_a_plain_loop_or_refuses(
         return fitted(None)
 
     sizes = {min(batch_size, rows), rows % batch_size or batch_size}
-    if kind == "interacting" and fixed and sizes != {fixed}:
+    if kind == "interacting" and accumulate > 1:
+        with pytest.raises(onnxgrad.UsageError, match="would not equal one batch"):
+            fitted(interrupted_at)
+    elif kind == "interacting" and fixed and sizes != {fixed}:
         with pytest.raises(
             onnxgrad.DataError, match=r"cannot be cut or filled.*rows of a batch meet"
         ):
@@ -242,8 +245,17 @@ def test_batch_statistics_are_never_taken_of_a_part():
     with pytest.raises(onnxgrad.DataError, match="BatchNormalization"):
         Trainer(model, "mse").step(regression())
     assert Trainer(model, "mse", training_mode=False).step(regression()) > 0
-    with pytest.warns(onnxgrad.Notice, match="every batch of one row the same output"):
-        Trainer(noisy_mlp(), "mse").fit(regression(9), 1, batch_size=8)
+
+
+def test_batch_statistics_of_one_value_are_refused_and_fit_leaves_no_lone_row():
+    trainer, whole = Trainer(noisy_mlp(), "mse"), Trainer(noisy_mlp(), "mse")
+    trainer.fit(regression(9), 1, batch_size=8, shuffle=False)
+    whole.step(regression(9))
+    assert_same_weights(trainer.weights | trainer.statistics, whole.weights | whole.statistics)
+    for rows in (1, 2, 3, 1):  # in a session of its own, and then in the general one
+        refused = pytest.raises(onnxgrad.Error, match="one value for each channel")
+        with refused if rows == 1 else contextlib.nullcontext():
+            trainer.step(regression(rows))
 
 
 def test_predicting_part_of_a_fixed_batch_cuts_each_output_on_its_own_axis():
@@ -259,5 +271,5 @@ def test_a_slice_that_keeps_the_first_rows_is_not_taken_for_all_of_them():
     def first_rows(op, y, t):
         return (y[:128] - t[:128]) ** 2
 
-    with pytest.warns(onnxgrad.Notice, match="cannot tell whether rows meet in the Slice"):
+    with pytest.raises(onnxgrad.DataError, match="rows of a batch meet in the Slice"):
         Trainer(mlp(256), first_rows).step(regression(300))
