@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -185,9 +184,6 @@ class Loop:
             _show_profile(trainer.profile(data, self.batch_size))
 
     def _fit(self, trainer: "Trainer", data: Any, validation: Any, last_epoch: int) -> None:
-        from ..training.callback_marks import KILLED_IN_ON_EPOCH
-
-        warnings.filterwarnings("ignore", KILLED_IN_ON_EPOCH)  # ours only prints a line
         sizes = [math.prod(shape) for shape in trainer.weight_shapes.values()]
         say(f"training {counted(len(sizes), 'weight')} with {counted(sum(sizes), 'value')}")
         done = len(trainer.history)

@@ -34,7 +34,7 @@ from ..graph.values import BASE_OPSET, Node, Tensor
 from ..runtime.trials import runtime_loads
 from .definitions import attribute_protos, function_body
 from .exporting import STAND_IN_KEY
-from .old_kernels import refuse_if_miscomputed
+from .old_kernels import refuse_if_miscomputed, with_lengths_checked
 from .opsets import restate
 from .quirks import disambiguate
 from .ranks import with_implied_ranks
@@ -206,6 +206,7 @@ class Importer:
             count = min(count, 3)
         disambiguate(self.op, node)
         refuse_if_miscomputed(node)
+        node.inputs = with_lengths_checked(self.op, node)
         offered = self._with_tensor_attributes(node, proto, frame)
         for rewrite in self.rewrites:
             if (rewritten := rewrite(offered, count)) is not None:

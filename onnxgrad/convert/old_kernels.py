@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..errors import ModelError
+from ..graph.builder import Builder
 from ..graph.schemas import attribute
-from ..graph.values import Node
+from ..graph.values import Node, Tensor
 from ..runtime.trials import is_older_than
 
 
@@ -19,6 +20,15 @@ def refuse_if_miscomputed(node: Node) -> None:
             f"the installed onnxruntime gives wrong values for {node.op_type} node '{node.name}',"
             f" which {form}: install onnxruntime {mended_in} or later"
         )
+
+
+def with_lengths_checked(op: Builder, node: Node) -> tuple[Tensor | None, ...]:
+    """The node's inputs. An older recurrent kernel leaves a row of length 0 unwritten."""
+    is_recurrent = node.operator in ("RNN", "GRU", "LSTM") and len(node.inputs) > 4
+    if not is_recurrent or (lengths := node.inputs[4]) is None or not is_older_than("1.28"):
+        return node.inputs
+    complaint = "a sequence has length 0: drop its row, or install onnxruntime 1.28 or later"
+    return (*node.inputs[:4], op.checked(lengths, lengths > 0, complaint), *node.inputs[5:])
 
 
 def _counts_uneven_pads(pool: Node) -> bool:

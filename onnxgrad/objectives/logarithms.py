@@ -81,22 +81,36 @@ def scores_of_classes(op: Builder, p: Tensor) -> Tensor:
     return logarithm(op, p) if z is None else z
 
 
+def scores_of_two_classes(op: Builder, p: Tensor) -> Tensor:
+    """A binary model may store each score twice, as -z and z, and take the sigmoid of both.
+
+    These logits give the same probabilities, and move both by opposite amounts.
+    """
+    if (moved := _before_moves(op, p, scores_of_two_classes)) is not None:
+        return moved
+    z = _before_sigmoid(op, p)
+    return logarithm(op, p) if z is None else z / 2
+
+
 def logits(op: Builder, p: Tensor) -> Tensor:
     """Numbers whose softmax is `p`, which adds up to 1 along one axis."""
     while (node := _maker(op, p)) and node.operator == "Identity":
         p = node.operands[0]
     if node and node.operator == "Softmax":
         return op.widened(node.operands[0])
-    # A binary model may store each score twice, as -z and z, and training need not keep the two
-    # results adding up to 1. These logits move both by opposite amounts, so that they still do.
-    if node and node.operator == "Sigmoid":
-        return op.widened(node.operands[0]) / 2
     return logarithm(op, p)
 
 
 FORMS: dict[str, Form] = {
     form.__name__: form
-    for form in (logarithm, log_odds, log_odds_of_logarithm, scores_of_classes, logits)
+    for form in (
+        logarithm,
+        log_odds,
+        log_odds_of_logarithm,
+        scores_of_classes,
+        scores_of_two_classes,
+        logits,
+    )
 }
 
 

@@ -53,7 +53,8 @@ def _in_form(x: Tensor, form: logarithms.Form) -> Tensor:
 def class_logits(x: Tensor, from_logits: bool | None, class_axis: int) -> Tensor:
     """Scores whose softmax gives the probability of each class. One score is that of a yes."""
     op, meaning = builder_of(x), _held_by(x, from_logits, Kind.PROBABILITIES)
-    if x.shape and -x.rank <= class_axis < x.rank and x.shape[class_axis] == 1:
+    classes = x.shape[class_axis] if x.shape and -x.rank <= class_axis < x.rank else None
+    if classes == 1:
         yes = binary_logits(x, from_logits)
         return op.Concat(op.zeros_like(yes), yes, axis=class_axis)
     if meaning.kind is not Kind.PROBABILITIES:
@@ -61,6 +62,8 @@ def class_logits(x: Tensor, from_logits: bool | None, class_axis: int) -> Tensor
     if meaning.adds_up:
         is_same_axis = x.shape is None or class_axis % x.rank - x.rank == meaning.class_axis
         return _in_form(x, logarithms.logits if is_same_axis else logarithms.logarithm)
+    if classes == 2:
+        return _in_form(x, logarithms.scores_of_two_classes)
     return _in_form(x, logarithms.scores_of_classes)
 
 

@@ -175,7 +175,7 @@ def _follows_a_recurrence(line: Array, order: int, rounding: float) -> bool:
     low, high = np.quantile(line, [0.25, 0.75])
     size = np.quantile(np.abs(line), 0.9)
     return bool(
-        noise <= max(_FORMULA_ERROR, rounding / 2) * size
+        noise <= max(_FORMULA_ERROR, rounding) * size
         and noise < max(10 * _FORMULA_ERROR, 4 * rounding) * (high - low)
     )
 

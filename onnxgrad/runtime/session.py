@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import enum
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from ..errors import Error, RefusedByGraphError, RunError, UsageError, notify
+from ..errors import Error, NonFiniteError, RefusedByGraphError, RunError, UsageError
 from ..files.model import Model, fill_stub
 from ..graph.tracer import COMPLAINT
 from ..graph.types import code_of
@@ -74,6 +75,7 @@ class Session:
         self.provider = provider or Provider()
         self.inputs = [entry.name for entry in model.inputs if entry.name not in frozen]
         self._frozen, self._guard = frozen, Session(guard, threads=1) if guard else None
+        self._look_over = partial(_look_over, guard=self._guard, expects_nan=_tests_for_nan(model))
         self.outputs = model.outputs
         options = _options(threads, profile_to, rhythm)
         if self.provider.name == webgpu.WEBGPU:
@@ -115,7 +117,7 @@ class Session:
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         names = list(outputs or self.outputs)
         if self.provider.name != CPU:
-            _look_over(feeds, self._guard)
+            self._look_over(feeds)
         with runtime_errors("run the graph"):
             return dict(
                 zip(names, self._session.run(names, {**feeds, **self._frozen}), strict=True)
@@ -127,7 +129,7 @@ class Session:
 
     def bind(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Binding:
         return Binding(
-            self._session, inputs, outputs, self._frozen, self.provider.name != CPU, self._guard
+            self._session, inputs, outputs, self._frozen, self.provider.name != CPU, self._look_over
         )
 
     def end_profiling(self) -> Path:
@@ -144,14 +146,14 @@ class Binding:
         outputs: Mapping[str, View],
         frozen: Mapping[str, Any],
         off_the_cpu: bool,
-        guard: Session | None,
+        look_over: Callable[[Mapping[str, Any]], None],
     ) -> None:
         """Off the CPU, some nodes may run where their inputs are not."""
         self._session, self._binding = session, session.io_binding()
         self._views = inputs, outputs, frozen  # the binding holds only addresses
         for name, value in frozen.items():
             self._binding.bind_ortvalue_input(name, value)
-        self._guard, self._off_the_cpu = guard, off_the_cpu
+        self._look_over, self._off_the_cpu = look_over, off_the_cpu
         self._texts: dict[str, Any] = {}
         self._inputs = inputs
         for name, view in inputs.items():
@@ -171,7 +173,7 @@ class Binding:
     def run(self, feeds: Mapping[str, Any] = _NO_FEEDS) -> None:
         """The least that a run takes. Errors are onnxruntime's own."""
         if self._off_the_cpu:
-            _look_over(feeds, self._guard)
+            self._look_over(feeds)
             # onnxruntime copies an input as it is bound, if a node elsewhere reads it.
             for name, view in self._inputs.items():
                 self._bind_input(name, view)
@@ -193,16 +195,26 @@ class Binding:
         return dict(zip(fetched, results, strict=True))
 
 
-def _look_over(feeds: Mapping[str, Any], guard: Session | None) -> None:
+def _look_over(feeds: Mapping[str, Any], guard: Session | None, expects_nan: bool) -> None:
     """Find on the host what a GPU's kernels would let pass."""
     if guard:
         guard.check(feeds)
-    for name, x in feeds.items():
+    for name, x in () if expects_nan else feeds.items():
         if isinstance(x, np.ndarray) and x.dtype.kind == "f" and not x.max(initial=0) < np.inf:
-            notify(
-                f"'{name}' holds NaN or infinity. A GPU's Relu, Max and Clip can turn NaN into a"
-                " number, so a finite loss does not show that the model allows for it"
+            raise NonFiniteError(
+                f"'{name}' holds NaN or infinity, which a GPU's Relu, Max and Clip would turn into"
+                " a number: put a number in its place, or use the cpu provider"
             )
+
+
+def _tests_for_nan(model: Model) -> bool:
+    """Such a graph takes NaN for a missing value."""
+    return any(
+        node.op_type in ("IsNaN", "IsInf", "Imputer")
+        or node.op_type.startswith("TreeEnsemble")
+        or (node.op_type == "Equal" and node.input[0] == node.input[1])
+        for node in model.nodes
+    )
 
 
 def _on_the_host(view: HostView) -> tuple[Any, ...]:

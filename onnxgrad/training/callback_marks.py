@@ -8,11 +8,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import notify
 from ..files.loading import PathLike
 from ..files.outputs import real
-
-KILLED_IN_ON_EPOCH = "the run was killed before on_epoch had finished"
 
 
 def _mark_beside(checkpoint: PathLike) -> Path:
@@ -32,15 +29,9 @@ def marked_as_ending(checkpoint: PathLike, epoch: int) -> Iterator[None]:
         mark.unlink(missing_ok=True)
 
 
-def report_a_killed_on_epoch(checkpoint: PathLike, saved_epoch: int) -> None:
+def was_killed_in_on_epoch(checkpoint: PathLike, saved_epoch: int) -> bool:
     """A mark of another epoch is stale, or its epoch was never saved and will be ended again."""
     mark = _mark_beside(checkpoint)
-    if not mark.exists():
-        return
-    is_skipped = mark.read_bytes() == b"%d" % saved_epoch
-    mark.unlink()
-    if is_skipped:
-        notify(
-            f"{KILLED_IN_ON_EPOCH} for epoch {saved_epoch}, and it is not called again: "
-            "whatever it would have changed, such as what trains, may be missing"
-        )
+    if mark.exists() and mark.read_bytes() != b"%d" % saved_epoch:
+        mark.unlink()
+    return mark.exists()

@@ -51,7 +51,7 @@ class Fit:
     plan: Plan
     log: Log | None
 
-    def run(self, last_epoch: int) -> None:
+    def run(self, last_epoch: int, repeats_on_epoch: bool) -> None:
         console, plan = Console(stderr=True), self.plan
         shown = self._speaks and (console.is_terminal if plan.progress is None else plan.progress)
         columns = (
@@ -66,6 +66,9 @@ class Fit:
             self._checkpoint()  # or a run that is killed early would log its steps twice
         with unwinding_on_termination() if plan.checkpoint else contextlib.nullcontext():
             try:
+                if repeats_on_epoch:
+                    with interrupts_deferred():
+                        self._close_epoch(dict(self._run.history[-1]), is_saved=True)
                 while self._run.position.epoch < last_epoch and not self._is_out_of_patience:
                     with Progress(
                         *columns, console=console, disable=not shown, transient=True
@@ -129,11 +132,17 @@ class Fit:
             position.epoch += 1
             position.start_epoch()
             self._judge(entry.get(f"val_{LOSS}", math.nan))
-            watched = self.plan.checkpoint if self.plan.on_epoch and self._speaks else None
-            with marked_as_ending(watched, position.epoch) if watched else contextlib.nullcontext():
+            self._close_epoch(entry, is_saved=False)
+
+    def _close_epoch(self, entry: dict[str, float], is_saved: bool) -> None:
+        """The epoch is saved before `on_epoch`, which a resumed run repeats if it was killed."""
+        is_marked = (self.plan.on_epoch or is_saved) and self._speaks
+        path, epoch = self.plan.checkpoint if is_marked else None, self._run.position.epoch
+        with marked_as_ending(path, epoch) if path else contextlib.nullcontext():
+            if not is_saved:
                 self._checkpoint()
-                if self._call(self.plan.on_epoch, entry):
-                    self._checkpoint()
+            if self._call(self.plan.on_epoch, entry):
+                self._checkpoint()
 
     def _judge(self, loss: float) -> None:
         run, position = self._run, self._run.position

@@ -22,7 +22,7 @@ from ..errors import DataError, UsageError, notify
 from ..files.saving import check_writable
 from ..files.tensor_files import as_json
 from ..objectives.tracing import LOSS
-from .callback_marks import report_a_killed_on_epoch
+from .callback_marks import was_killed_in_on_epoch
 from .checkpoints import Checkpoint
 from .fitting import Fit
 from .history import History
@@ -44,8 +44,10 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         if plan.log is not None and run.settings.group.rank == 0:
             log = Log(check_writable(plan.log, run.models.files))
     first, saved = run.position.epoch if plan.checkpoint is None else 0, _saved_for(stages, plan)
-    if plan.checkpoint and run.settings.group.rank == 0:
-        report_a_killed_on_epoch(plan.checkpoint, saved.position.epoch if saved else 0)
+    group, saved_epoch = run.settings.group, saved.position.epoch if saved else 0
+    is_cut_short = plan.checkpoint is not None and any(
+        group.gather(group.rank == 0 and was_killed_in_on_epoch(plan.checkpoint, saved_epoch))
+    )
     if plan.validation_split is not None:
         dataset, held_out = dataset.split(plan.validation_split, (saved or run.state).seed)
     cutter = run.stepper_for(None).cutter
@@ -53,7 +55,8 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
     course = Course.of(run.goal, dataset, plan.batch_size, plan.shuffle)
     watched = [course.run, held_out and held_out.mark]
     mark = zlib.crc32(as_json([stages.asked, plan.epochs, plan.patience, course, watched]).encode())
-    if saved and mark in saved.position.finished and not stages.is_ahead_of(saved):
+    is_own = saved is not None and is_cut_short and saved.position.call == mark
+    if saved and mark in saved.position.finished and not (is_own or stages.is_ahead_of(saved)):
         _pass_over(stages, saved)
     else:
         is_resumed = saved is not None and _resume(stages, course, saved, plan)
@@ -69,7 +72,9 @@ def fit(stages: Stages, dataset: Dataset, held_out: Dataset | None, plan: Plan) 
         stages.note_end_of_fit(None)
         stages.is_fitting = True
         try:
-            Fit(stages, dataset, held_out, plan, log).run(first + plan.epochs)
+            Fit(stages, dataset, held_out, plan, log).run(
+                first + plan.epochs, is_cut_short and is_resumed
+            )
         finally:
             stages.is_fitting = False
     if plan.keep_best and stages.run.best:

@@ -137,6 +137,13 @@ def test_probabilities_that_were_quantized_are_read_from_before():
     assert_allclose(loss, log_loss(softmax(X @ W)), rtol=1e-5)
 
 
+def test_a_binary_model_that_stores_each_score_twice():
+    text = "g (float[n, 4] x) => (float[n, 2] y) { z = MatMul(x, w) y = Sigmoid(z) }"
+    model, labels = parse(text, w=W[:, :1] * floats(-1, 1)), ints(0, 1, 1, 0, 1)
+    expected = -np.log(run(model, x=X)["y"][np.arange(5), labels]).mean()
+    assert_allclose(Trainer(model).step((X, labels)), expected, rtol=1e-5)
+
+
 def test_an_objective_reads_a_models_probabilities():
     def objective(op, model, batch):
         return losses.cross_entropy(model(batch["x"])["y"][:, :], batch["target"])

@@ -51,7 +51,7 @@ FORMULAS = {
     "kaiser": np.kaiser(12, 6),
     "fourier": fourier(64),
     "windowed fourier": fourier(400, np.blackman(400)),
-    "short fourier": fourier(16, np.hamming(16)),
+    "short fourier": fourier(20, np.hanning(21)[:20]),
     "dct": np.cos(np.pi / 40 * (np.arange(40)[:, None] + 0.5) * np.arange(13)),
     "mel": mel(40, 257).T,
     "constant q": constant_q(),

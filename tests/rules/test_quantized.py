@@ -365,3 +365,19 @@ def test_scale_of_a_quantized_embedding_layer():
     x = floats(0.25)
     seed, got = estimate(nodes, x, **stored)
     assert_close(got["x_grad"], float_gradient(nodes, x, seed, **stored), 2e-3)
+
+
+@pytest.mark.filterwarnings("ignore::onnxgrad.Notice")
+def test_a_bias_that_the_graph_rounds_passes_straight_through():
+    model = parse(
+        """g (float[1, 1, 2, 2] x) => (float[1, 2, 2, 2] y) {
+            q, s, z = DynamicQuantizeLinear(x) c = ConvInteger(q, w, z) both = Mul(s, scale)
+            d = Div(bias, both) f = Floor(d) i = Cast<to=6>(f) r = Reshape(i, shape)
+            a = Add(c, r) g = Cast<to=1>(a) y = Mul(g, both) }""",
+        w=np.uint8([3, 5]).reshape(2, 1, 1, 1),
+        scale=np.float32(0.1),
+        bias=normal(2),
+        shape=[1, 2, 1, 1],
+    )
+    found = onnxgrad.value_and_grad(model, wrt="bias")({"x": normal(1, 1, 2, 2)})[1]
+    np.testing.assert_allclose(found["bias"], [4, 4], rtol=1e-5)

@@ -135,3 +135,21 @@ def test_a_released_checkpoint_from_the_middle_of_an_accumulation_goes_on_as_it_
             expected, rel=1e-5
         )
         trainer.save_checkpoint(path)
+
+
+@pytest.mark.parametrize("on", [None, "features"])
+def test_a_released_checkpoint_keeps_the_weights_and_the_head_that_it_had(tmp_path, on):
+    """Its run trained a window, kept two equal weights as one, and put its head elsewhere."""
+    folder, path, name = RELEASED[0] / "judged", tmp_path / "checkpoint", on or "logits"
+    path.write_bytes((folder / f"{name}.safetensors").read_bytes())
+    data = np.load(folder / "next.npz")
+    for expected in data[name]:
+        trainer = Trainer(folder / "model.onnx", head=Head(2, on), optimizer=AdamW(0.05))
+        trainer.load_checkpoint(path)
+        assert trainer.step((data["x"], data["target"])) == pytest.approx(expected, rel=1e-5)
+        trainer.save_checkpoint(path)
+    onnxgrad.apply_state(folder / "model.onnx", path, tmp_path / "applied.onnx")
+    assert_same_weights(
+        {name: initializers(tmp_path / "applied.onnx")[name] for name in trainer.weights},
+        trainer.weights,
+    )

@@ -227,12 +227,12 @@ def test_an_index_that_the_model_makes_is_checked(gpu, nodes):
         trainer.step(bad)
 
 
-def test_nan_that_a_relu_may_hide_gives_a_notice(gpu, recwarn):
+def test_nan_that_a_relu_may_hide_is_refused(gpu, recwarn):
     trainer, batch = Trainer(mlp(), "mse", provider=gpu), regression()
     trainer.step(batch)
     assert not recwarn
     batch["x"][0, 0] = np.nan
-    with pytest.warns(onnxgrad.Notice, match="'x' holds NaN"):
+    with pytest.raises(NonFiniteError, match="'x' holds NaN"):
         trainer.predict({"x": batch["x"]})
 
 

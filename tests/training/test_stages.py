@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 
 import numpy as np
 import onnx
@@ -286,24 +285,11 @@ def killed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 @pytest.mark.parametrize("epoch", [1, 2, 3])
-def test_a_kill_that_skips_on_epoch_is_told_of(killed, moment, epoch):
+def test_an_on_epoch_that_was_killed_is_repeated(killed, moment, epoch):
     folder, called = killed / f"{moment} {epoch}", []
     (link := killed / "link").symlink_to(folder / LONG_NAME)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        Trainer(mlp(), "mse").fit(BATCHES, 3, checkpoint=link, on_epoch=called.append)
-    is_told = any(f"on_epoch had finished for epoch {epoch}" in str(each.message) for each in seen)
-    is_called = any(entry["epoch"] == epoch for entry in called)
-    assert (is_told, is_called) == (moment == "after", moment == "before")
-    assert os.listdir(folder) == [LONG_NAME]
-
-
-def test_the_command_line_does_not_speak_of_on_epoch(killed, cli):
-    onnx.save(mlp(), killed / "m.onnx"), np.savez(killed / "d.npz", **BATCHES[0])
-    folder = killed / "after 2"
-    flags = ["--data", killed / "d.npz", "--loss", "mse", "--checkpoint", folder / LONG_NAME]
-    outcome = cli("train", killed / "m.onnx", *flags, "-o", killed / "o.onnx")
-    assert outcome.status == 0 and "killed before" not in outcome.err
+    Trainer(mlp(), "mse").fit(BATCHES, 3, checkpoint=link, on_epoch=called.append)
+    assert [entry["epoch"] for entry in called] == list(range(epoch, 4))
     assert os.listdir(folder) == [LONG_NAME]
 
 
