@@ -182,6 +182,9 @@ def _of_positive(op: Builder, x: Tensor, depth: int = 12) -> Tensor | None:
         return op.LogSoftmax(op.widened(node.operands[0]), axis=attribute(node, "axis"))
     if node.operator == "Exp":
         return op.widened(node.operands[0])
+    if node.op_type == "Normalizer" and attribute(node, "norm") == "L1":
+        inner = _of_positive(op, node.operands[0], depth - 1)
+        return None if inner is None else op.LogSoftmax(inner, axis=-1)
     takes_all = node.operator in ("Mul", "Div", "Add")
     is_copy = node.attributes.get("once") or node.operator == "Cast"
     if not (takes_all or is_copy or node.operator in {*_SELECTING, *_GROWING, "Reciprocal"}):

@@ -169,6 +169,9 @@ class Tail:
         if node.operator == "Concat" and x.is_float:
             inputs = [*self._fitting([each for each in inputs if each is not None], node)]
         y = op.repeat(replace(node, complaint=None), inputs)[_place_of(x)]
+        if node.domain and y.static_shape is None:  # onnx infers few shapes outside its own domain
+            like = self._copies[node.operands[0]] if x.shape is None else x
+            y.type = x.type.with_shape(_made_up_shape(like))
         if _is_sound(y):
             return y
         if traits_of(node.operator).rearranges or node.op_type.startswith("Gather"):

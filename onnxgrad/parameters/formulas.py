@@ -172,10 +172,10 @@ def _follows_a_recurrence(line: Array, order: int, rounding: float) -> bool:
     windows = np.lib.stride_tricks.sliding_window_view(line, order)
     # For noise of deviation 1, the least singular value is about this root.
     noise = np.linalg.svd(windows, compute_uv=False)[-1] / (len(windows) ** 0.5 - order**0.5)
-    low, high = np.quantile(line, [0.25, 0.75])
+    low, high = np.quantile(line, [0.15, 0.85])
     size = np.quantile(np.abs(line), 0.9)
     return bool(
-        noise <= max(_FORMULA_ERROR, rounding) * size
+        noise <= max(_FORMULA_ERROR, 2 * rounding) * size
         and noise < max(10 * _FORMULA_ERROR, 4 * rounding) * (high - low)
     )
 
