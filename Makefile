@@ -70,7 +70,7 @@ test-gpu:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-PACKAGE := pyproject.toml setup.py $(wildcard onnxgrad/native/c/*)
+PACKAGE := pyproject.toml setup.py $(wildcard onnxgrad/compile/cpu/library/c/*)
 $(VENV)/.runtime: $(PACKAGE) | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	touch $@

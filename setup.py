@@ -11,8 +11,8 @@ FLAGS = (
 
 library = Extension(
     "onnxgrad.runtime._operators",
-    sorted(glob("onnxgrad/native/c/*.c")),
-    depends=sorted(glob("onnxgrad/native/c/*.h")),
+    sorted(glob("onnxgrad/compile/cpu/library/c/*.c")),
+    depends=sorted(glob("onnxgrad/compile/cpu/library/c/*.h")),
     extra_compile_args=[*FLAGS.split(), "-fno-wrapv"],
     optional=True,  # without a compiler, the trainer uses onnxruntime's own operators
 )

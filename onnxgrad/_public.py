@@ -1,8 +1,8 @@
 """The names that `onnxgrad` exports. A released name is never removed."""
 
-from .adapters.head import Head
-from .adapters.lora import LoRA
-from .data.images import Images
+from .data.images.options import Images
+from .engine.optim.optimizers import SGD, Adam, AdamW, RMSprop
+from .engine.optim.schedules import Schedule
 from .errors import (
     DataError,
     Error,
@@ -13,15 +13,15 @@ from .errors import (
     RunError,
     UsageError,
 )
-from .export.applying import apply_state
+from .export.apply import apply_state
 from .gradients.functions import value_and_grad
 from .gradients.jacobians import hessian, jacobian
-from .gradients.pytorch import to_torch
+from .gradients.pytorch.to_torch import to_torch
 from .gradients.transforms import add_gradients, add_tangents
+from .loop.trainer import Trainer
+from .model.adapters.head import Head
+from .model.adapters.lora import LoRA
 from .objectives.named import Loss
-from .optim.optimizers import SGD, Adam, AdamW, RMSprop
-from .optim.schedules import Schedule
-from .training.trainer import Trainer
 
 __all__ = [
     "SGD",

@@ -13,8 +13,8 @@ import pytest
 from onnxgrad import RunError
 from onnxgrad.autodiff.rules import Rule
 from onnxgrad.cli import main
-from onnxgrad.kernels.block_probe import block_size
-from onnxgrad.kernels.scaled_sums import _works_in_place
+from onnxgrad.compile.cpu.block_probe import block_size
+from onnxgrad.compile.cpu.scaled_sums import _works_in_place
 from onnxgrad.runtime.library import library_for
 from onnxgrad.runtime.providers import Provider, choose_provider
 
@@ -106,24 +106,24 @@ def provider(request):
 
 # Each of these is called only to make its form.
 FAST_FORMS = {
-    "winograd": "onnxgrad.kernels.winograd.Winograd.lower",
-    "patches": "onnxgrad.kernels.patches.lower",
-    "blocked": "onnxgrad.kernels.blocked.lower",
-    "pool": "onnxgrad.kernels.pools.add_back",
-    "unpool": "onnxgrad.kernels.pools._unpooled",
-    "depthwise": "onnxgrad.kernels.depthwise.lower",
-    "flipped": "onnxgrad.kernels.flipped.lower",
-    "scaled sum": "onnxgrad.kernels.scaled_sums._scaled_sum",
-    "fused transposes": "onnxgrad.kernels.transposed_matmul._fused",
-    "single run": "onnxgrad.training.single_run.SingleRunProgram._update",
+    "winograd": "onnxgrad.compile.cpu.winograd.Winograd.lower",
+    "patches": "onnxgrad.compile.cpu.patches.lower",
+    "blocked": "onnxgrad.compile.cpu.blocked.lower",
+    "pool": "onnxgrad.compile.cpu.pools.add_back",
+    "unpool": "onnxgrad.compile.cpu.pools._unpooled",
+    "depthwise": "onnxgrad.compile.cpu.depthwise.lower",
+    "flipped": "onnxgrad.compile.cpu.flipped.lower",
+    "scaled sum": "onnxgrad.compile.cpu.scaled_sums._scaled_sum",
+    "fused transposes": "onnxgrad.compile.cpu.transposed_matmul._fused",
+    "single run": "onnxgrad.engine.single_run.SingleRunProgram._update",
     "pointwise product": "onnxgrad_rules.vision.conv_gradients._by_product",
     "gathered patches": "onnxgrad_rules.vision.conv_gradients._by_gathering_patches",
     "routed pool": "onnxgrad_rules.vision.pool_routing._Axis.route",
     "steps in bulk": "onnxgrad_rules.nn.recurrent_in_bulk._Steps.backwards",
-    "chunked logits": "onnxgrad.objectives.chunking.Chunker._of_rows",
+    "chunked logits": "onnxgrad.objectives.chunks.Chunker._of_rows",
     "short table": "onnxgrad_rules.tensor.indexing.rows_product",
     "hoisted": "onnxgrad_rules.control.loops._over_all_trips",
-    "chain": "onnxgrad.native.chains._results_of",
+    "chain": "onnxgrad.compile.cpu.library.chains._results_of",
 }
 
 

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 from safetensors.numpy import load_file
 
-from onnxgrad.runtime.trials import is_older_than
+from onnxgrad.runtime.versions import is_older_than
 
 ort.set_default_logger_severity(4)
 

@@ -37,8 +37,8 @@ def imports_of(path):
 
 
 def test_each_folder_imports_only_those_above_it_in_the_design_page():
-    for path in (ROOT / "onnxgrad").glob("*/*.py"):
-        layer = path.parent.name
+    for path in (ROOT / "onnxgrad").glob("*/**/*.py"):
+        layer = path.relative_to(ROOT).parts[1]
         for name in imports_of(path):
             top, other, *_ = *name.split("."), ""
             assert top != "onnxgrad_rules" and (layer == "runtime" or top != "onnxruntime"), path
@@ -58,7 +58,7 @@ def test_no_files_import_each_other_in_a_circle():
 
 
 def test_the_tests_mirror_the_folders():
-    tested = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    tested = {path.relative_to(ROOT).parts[1] for path in (ROOT / "tests").glob("*/**/test_*.py")}
     assert tested == {*FOLDERS, "rules", "clients"}
 
 
@@ -80,7 +80,10 @@ def test_the_standard_rules_use_only_the_public_kit():
 
 def test_the_wheel_lists_every_package():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {f"onnxgrad.{path.parent.name}" for path in (ROOT / "onnxgrad").glob("*/__init__.py")}
+    found = {
+        ".".join(path.parent.relative_to(ROOT).parts)
+        for path in (ROOT / "onnxgrad").rglob("__init__.py")
+    }
     found |= {
         f"onnxgrad_rules.{path.parent.name}" for path in (ROOT / "rules").glob("*/__init__.py")
     }

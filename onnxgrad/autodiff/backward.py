@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..convert.importing import expand_function
+from ..convert.importer import expand_function
 from ..errors import (
     Blocker,
     ModelError,
@@ -18,7 +18,7 @@ from ..errors import (
     notify,
 )
 from ..graph.builder import Builder, gradient_dtype
-from ..graph.copying import copy_downstream
+from ..graph.copies import copy_downstream
 from ..graph.tracer import LINEAR
 from ..graph.types import HALVES, UNKNOWN
 from ..graph.validity import blaming_if_invalid

@@ -10,7 +10,12 @@ import typer
 
 from .. import __version__
 from ..errors import Error, Notice
-from . import checking, demo, finetuning, gradients, inspecting, training
+from . import check as checking
+from . import demo
+from . import finetune as finetuning
+from . import grad as gradients
+from . import inspect as inspecting
+from . import train as training
 from .image_flags import CommandWithNumbers
 from .output import complain
 

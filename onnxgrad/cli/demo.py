@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .checking import report
+from .check import report
 from .loop_flags import describe_epoch
 from .output import say, table
 
@@ -22,10 +22,10 @@ def demo(
     import numpy as np
 
     from .._public import AdamW, Schedule, Trainer
-    from ..diagnostics.checking import Check
-    from ..files.loading import load
-    from ..files.saving import save, written_aside
-    from ..gradients.targets import trace
+    from ..files.reader import load
+    from ..files.writer import save, written_aside
+    from ..gradients.diagnostics.check import Check
+    from ..gradients.traced import trace
     from ..gradients.transforms import reverse
 
     bundled = Path(str(resources.files("onnxgrad_models")))

@@ -18,8 +18,8 @@ from .output_checks import check_outputs
 from .trainer_flags import Setup
 
 if TYPE_CHECKING:
-    from ..diagnostics.profiles import Timing
-    from ..training.trainer import Trainer
+    from ..engine.profiles import Timing
+    from ..loop.trainer import Trainer
 
 _INTERRUPTED = 130
 
@@ -87,7 +87,7 @@ class Loop:
     @contextlib.contextmanager
     def on_every_rank(self) -> Iterator[None]:
         """The first rank speaks for all, of failures too."""
-        from ..training.group import group_for
+        from ..engine.ranks import group_for
 
         group = group_for(self.distributed)
         output.silent = group.rank > 0
@@ -111,7 +111,7 @@ class Loop:
     ) -> None:
         """Fail now rather than after hours of training."""
         from ..files.outputs import real
-        from ..training.history import blank_figure
+        from ..loop.history import blank_figure
 
         check_outputs(
             model,
@@ -138,7 +138,7 @@ class Loop:
         count_rows: Callable[[], int],
         out: Path,
     ) -> None:
-        from ..data.splitting import held_out_count
+        from ..data.splits import held_out_count
 
         if self.unfreeze_after and not (setup.train if setup.lora else setup.head):
             raise UsageError("--unfreeze-after needs --head, or --lora with --train for afterwards")

@@ -10,10 +10,10 @@ def check_outputs(
     model: Path | dict[str, Path], inputs: list[Path | None], out: Path, others: list[Path | None]
 ) -> None:
     """`out` is where the trained model goes."""
-    from ..files.loading import load
     from ..files.outputs import check_writable, real, write_errors
-    from ..files.saving import check_model_paths
-    from ..language.saving import check_destination
+    from ..files.reader import load
+    from ..files.writer import check_model_paths
+    from ..model.language.writer import check_destination
 
     places = (
         {out / (key if path.is_dir() else f"{key}.onnx"): path for key, path in model.items()}

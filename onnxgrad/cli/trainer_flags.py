@@ -14,8 +14,8 @@ from . import options
 from .objective_files import load_objective
 
 if TYPE_CHECKING:
-    from ..optim.optimizers import Optimizer
-    from ..training.trainer import Trainer
+    from ..engine.optim.optimizers import Optimizer
+    from ..loop.trainer import Trainer
 
 Names = list[str] | None
 _LOSS_FLAGS = (
@@ -122,8 +122,8 @@ class Setup:
     stop_gradient: options.StopGradient = None
 
     def chosen_optimizer(self) -> "Optimizer":
-        from ..optim.optimizers import optimizer_named
-        from ..optim.schedules import Schedule
+        from ..engine.optim.optimizers import optimizer_named
+        from ..engine.optim.schedules import Schedule
 
         kind = optimizer_named(self.optimizer)
         settings = {"lr": self.lr, "momentum": self.momentum, "weight_decay": self.weight_decay}

@@ -8,7 +8,7 @@ from ..errors import ModelError
 from ..graph.builder import Builder
 from ..graph.schemas import attribute
 from ..graph.values import Node, Tensor
-from ..runtime.trials import is_older_than
+from ..runtime.versions import is_older_than
 
 
 def refuse_if_miscomputed(node: Node) -> None:

@@ -15,13 +15,13 @@ import numpy as np
 from ..errors import DataError, UsageError
 from ..files.model import Model
 from ..graph.types import Array
-from ..language.sequences import Sequences
+from ..rows.batches import BatchSpec
 from .arrays import read_arrays
-from .batches import BatchSpec
-from .image_folders import is_image_folder
-from .image_sets import ImageSet, example_for_objective
-from .images import Images
-from .splitting import split_rows
+from .images.folders import is_image_folder
+from .images.options import Images
+from .images.source import ImageSet, example_for_objective
+from .sequences import Sequences
+from .splits import split_rows
 
 USUAL_BATCH_SIZE = 32
 _MOST_MARKED_BYTES = 64 << 20  # of a larger array, evenly spaced rows are read

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..adapters.adapted import Adapted
-from ..adapters.lora import Adapter
-from ..adapters.switchable import adapter_parameters, with_adapter_inputs
 from ..errors import UsageError
-from ..files.loading import PathLike
 from ..files.outputs import check_writable, real
-from ..files.saving import written_aside
+from ..files.reader import PathLike
+from ..files.writer import written_aside
 from ..graph.names import quoted
 from ..graph.types import Array
-from ..language.folders import Folder
+from ..model.adapters.adapted import Adapted
+from ..model.adapters.lora import Adapter
+from ..model.adapters.switchable import adapter_parameters, with_adapter_inputs
+from ..model.language.folders import Folder
+from ..model.opened import ALONE, Trained
 from ..runtime.adapter_files import write_adapter
-from ..step.sources import ALONE, Trained
 
 
 def save_adapter(

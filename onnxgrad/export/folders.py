@@ -10,15 +10,15 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..engine.optim.optimizers import Optimizer
+from ..engine.step import Step
 from ..errors import DataError, UsageError, notify
 from ..files.model import Model
 from ..files.outputs import check_writable, fill_folder, real
-from ..files.saving import save_together
-from ..files.staging import sole_writer
+from ..files.staged_files import sole_writer
 from ..files.tensor_files import FORMAT, read_tensors, write_tensors
+from ..files.writer import save_together
 from ..graph.types import Array
-from ..optim.optimizers import Optimizer
-from ..step.graph import Step
 from .graphs import exported
 from .manifests import (
     DIGEST,
@@ -35,7 +35,7 @@ from .manifests import (
     read_manifest,
     state_is_as_exported,
 )
-from .sharing import with_shared_data
+from .shared_weights import with_shared_data
 
 
 def write_folder(

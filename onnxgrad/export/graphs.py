@@ -11,22 +11,22 @@ import numpy as np
 import onnx
 
 from ..autodiff.backward import Engine
-from ..autodiff.networks import BoundNetwork, as_declared
-from ..convert.exporting import Interface, export, interface_of
+from ..compile.cpu.layouts import Operators
+from ..compile.cpu.lowering import lower
+from ..compile.expansions import expand_when_needed
+from ..compile.portable import suit_any_provider
+from ..convert.exporter import Interface, export, interface_of
+from ..engine.optim.update import GRADIENT, WEIGHT, Scalars
+from ..engine.step import Step, StepGraph
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.delays import zero_after
 from ..graph.names import Names
 from ..graph.types import INT64, Array, Type
 from ..graph.values import Tensor
-from ..kernels.expanding import expand_when_needed
-from ..kernels.layouts import Operators
-from ..kernels.lowering import lower
-from ..kernels.portable import suit_any_provider
-from ..objectives.tracing import LOSS
-from ..optim.update import GRADIENT, WEIGHT, Scalars
-from ..step.graph import Step, StepGraph
-from .describing import Indices, described, kept_off_webgpu, mark_for_webgpu, mark_of
+from ..model.networks import BoundNetwork, as_declared
+from ..objectives.objective import LOSS
+from .descriptions import Indices, described, kept_off_webgpu, mark_for_webgpu, mark_of
 from .manifests import EVAL, PREDICT, TRAIN
 
 _LARGE_WEIGHT = 2**16  # elements; holding a smaller gradient costs less than the wait

@@ -104,7 +104,7 @@ class Model:
     external: bool = False  # whether it came with data files
     data_suffix: str = ".data"  # what its data file gets after the model's own name
     buffers: frozenset[str] = frozenset()  # tensors that its folder shows to be no parameters
-    # Makes the values that the graph reads beside its inputs, from those. See language/inputs.py.
+    # Makes the values that the graph reads beside its inputs, from those. See model/language/inputs.py.
     other_inputs: Callable[[Builder, Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
 
     @cached_property

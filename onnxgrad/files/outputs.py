@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from ..errors import RunError, UsageError
-from .loading import PathLike
-from .staging import as_it_will_be, sole_writer, staged
+from .reader import PathLike
+from .staged_files import as_it_will_be, sole_writer, staged
 
 
 def real(path: PathLike) -> Path:

@@ -16,7 +16,7 @@ import safetensors.numpy
 from ..errors import DataError, RunError
 from ..graph.types import Array, code_of
 from .model import Model
-from .saving import written_aside
+from .writer import written_aside
 
 FORMAT = 1
 _KEY = "onnxgrad"

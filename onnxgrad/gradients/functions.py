@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import DataError, notify
-from ..files.loading import ModelLike, load
+from ..files.reader import ModelLike, load
 from ..graph.names import Patterns, quoted
 from ..graph.types import type_from_proto
+from ..model.weights.detaches import StopGradient, stop_patterns
 from ..objectives.named import LossLike
-from ..parameters.detaching import StopGradient, stop_patterns
 from ..runtime.feeds import conformed
 from ..runtime.providers import choose_provider
 from ..runtime.session import Session
-from .targets import trace
+from .traced import trace
 from .transforms import reverse
 
 Arrays = dict[str, Any]

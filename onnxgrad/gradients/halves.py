@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from ..compile.portable import suit_provider
 from ..convert.detours import DETOURS, take_detours
-from ..convert.exporting import Interface, export
+from ..convert.exporter import Interface, export
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.names import Names
 from ..graph.traits import is_random
 from ..graph.types import UNKNOWN
 from ..graph.values import Node, Tensor, ancestors, with_nested
-from ..kernels.portable import suit_provider
 from ..runtime.frozen import with_frozen_inputs
 from ..runtime.providers import Provider
 from ..runtime.session import Session

@@ -11,18 +11,18 @@ import numpy as np
 
 from ..autodiff.backward import Engine
 from ..errors import NotDifferentiableError, UsageError, notify
-from ..files.loading import ModelLike, load
 from ..files.model import Model
-from ..graph.collecting import collector_paused
+from ..files.reader import ModelLike, load
+from ..graph.garbage import collector_paused
 from ..graph.names import Patterns, as_list, quoted
 from ..graph.types import FLOATS, Array, DType, type_from_proto
 from ..graph.values import Tensor
+from ..model.weights.detaches import StopGradient, stop_patterns
 from ..objectives.named import LossLike, as_losses
-from ..parameters.detaching import StopGradient, stop_patterns
 from ..runtime.feeds import conformed
 from ..runtime.providers import Provider, choose_provider
 from .halves import Halves
-from .targets import Traced, trace
+from .traced import Traced, trace
 
 MatrixFunction = Callable[[Mapping[str, Any]], Array]
 _Pair = tuple[Traced, Tensor, Tensor]

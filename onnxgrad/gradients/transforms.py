@@ -8,20 +8,20 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from ..convert.exporting import export
+from ..compile.portable import suit_any_provider, suit_provider
+from ..convert.exporter import export
 from ..errors import UsageError
-from ..files.loading import ModelLike, load
 from ..files.model import Model
+from ..files.reader import ModelLike, load
 from ..graph.builder import Builder
-from ..graph.collecting import collector_paused
+from ..graph.garbage import collector_paused
 from ..graph.names import Patterns, quoted
 from ..graph.types import type_from_proto
 from ..graph.values import Tensor
-from ..kernels.portable import suit_any_provider, suit_provider
+from ..model.weights.detaches import StopGradient
 from ..objectives.named import LossLike, as_losses
-from ..parameters.detaching import StopGradient
 from ..runtime.providers import Provider
-from .targets import Traced, trace
+from .traced import Traced, trace
 
 
 @dataclass(frozen=True)

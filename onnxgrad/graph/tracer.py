@@ -15,7 +15,7 @@ from ..errors import DataError, UnsupportedError
 from .folding import fold
 from .inference import FAILURES, infer
 from .schemas import find_schema, first_opset, hashable, input_type_names
-from .simplify import shortcut
+from .shortcuts import shortcut
 from .sizes import SharedSizes
 from .stored import Stored
 from .traits import Traits, holds, traits_of

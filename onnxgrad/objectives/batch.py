@@ -11,7 +11,7 @@ from ..errors import DataError
 from ..graph.types import FLOATS, INT64, Shape, Type, unknown_shape
 from ..graph.values import Tensor
 from .lookups import NoSuchName, Strict
-from .recording import Recorder
+from .recorder import Recorder
 
 SEPARATOR = "/"  # joins the keys of a dict inside the batch, as in `queries/input_ids`
 

@@ -15,7 +15,7 @@ import numpy as np
 from ..graph.builder import Builder
 from ..graph.schemas import attribute
 from ..graph.values import OWN_DOMAIN, Node, Tensor
-from .tails import RESAMPLING, unrounded
+from ..model.tails import RESAMPLING, unrounded
 
 Form: TypeAlias = Callable[[Builder, Tensor], Tensor]
 

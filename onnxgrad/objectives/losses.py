@@ -24,7 +24,7 @@ from .arguments import (
     paired,
     reduced,
 )
-from .chunking import Figure, for_each_label
+from .chunks import Figure, for_each_label
 from .logarithms import softplus
 from .predictions import (
     binary_logits,

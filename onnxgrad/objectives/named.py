@@ -17,7 +17,7 @@ from .ctc import ctc
 LossFunction: TypeAlias = Callable[..., Tensor]
 
 PADDING = -100
-NEXT_TOKEN = "next_token"  # cross-entropy for a language model. See language/next_token.py
+NEXT_TOKEN = "next_token"  # cross-entropy for a language model. See objectives/next_token.py
 
 
 def _ctc_on_padded_labels(

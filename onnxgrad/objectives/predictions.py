@@ -7,9 +7,9 @@ from dataclasses import replace
 from ..errors import UsageError
 from ..graph.builder import Builder, builder_of
 from ..graph.values import Tensor
+from ..model.meanings import Kind, Meaning, meaning_of
 from . import logarithms
-from .meanings import Kind, Meaning, meaning_of
-from .recording import Recorder
+from .recorder import Recorder
 
 
 def meaning_in_graph(x: Tensor) -> Meaning:

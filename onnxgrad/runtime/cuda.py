@@ -12,7 +12,7 @@ import onnxruntime as ort
 from ..errors import RunError
 from ..graph.types import Array
 from .memories import Memory
-from .trials import start_trial_session
+from .versions import start_trial_session
 
 CUDA = "CUDAExecutionProvider"
 _INSTALL = (

@@ -1,4 +1,4 @@
-"""Finding the optional library of operators that native/c is built into."""
+"""Finding the optional library of operators that compile/cpu/library/c is built into."""
 
 from __future__ import annotations
 

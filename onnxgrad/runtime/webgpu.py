@@ -11,14 +11,14 @@ import onnxruntime as ort
 from ..errors import RunError
 from ..graph.types import Array, code_of
 from .memories import Memory
-from .trials import is_older_than, start_trial_session
+from .versions import is_older_than, start_trial_session
 
 WEBGPU = "WebGpuExecutionProvider"
 _OPTIONS = {
     "validationMode": "basic",  # without it, work past a limit of the device goes wrong silently
     "preferredLayout": "NCHW",  # the channels-last kernels are wrong for some grouped convolutions
 }
-# Even at the basic level, these would put together what kernels/webgpu_forms.py has taken apart.
+# Even at the basic level, these would put together what compile/webgpu/forms.py has taken apart.
 FAULTY_FUSIONS = ["GemmSumFusion", "LayerNormFusion", "LayerNormFusionL1", "Pad_Fusion"]
 ON_THE_CPU = "on the CPU/"  # starts the name of a node that the plug-in must not take
 

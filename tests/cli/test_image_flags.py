@@ -8,11 +8,11 @@ import pytest
 import typer
 
 from onnxgrad.cli.image_flags import CommandWithNumbers
-from onnxgrad.cli.training import train
+from onnxgrad.cli.train import train
 
-from ..data.image_support import recorded
-from ..data.test_images import ALL, folder  # noqa: F401
 from ..support import normal, parse
+from ..tasks.images.image_support import recorded
+from ..tasks.images.test_images import ALL, folder  # noqa: F401
 
 MEAN, W = [0.4, 0.5, 0.6], normal(3, 2)
 

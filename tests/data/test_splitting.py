@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from onnxgrad import DataError, UsageError
-from onnxgrad.data.batches import BatchSpec
 from onnxgrad.data.datasets import Dataset, RowOrder
+from onnxgrad.data.sequences import Sequences
 from onnxgrad.graph.types import INT64, Symbol, Type
-from onnxgrad.language.sequences import Sequences
+from onnxgrad.rows.batches import BatchSpec
 
 ROWS = np.arange(10)[:, None]
 

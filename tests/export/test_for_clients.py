@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import onnxgrad
 from onnxgrad import SGD, AdamW, Head, LoRA, Trainer, losses
 
+from ..loop.by_numpy import Reference
 from ..models import (
     assert_same_weights,
     classification,
@@ -23,7 +24,6 @@ from ..models import (
     tokens,
 )
 from ..support import floats, normal, parse, run, run_folder
-from ..training.by_numpy import Reference
 
 GRAPHS = ("train.onnx", "eval.onnx", "predict.onnx")
 

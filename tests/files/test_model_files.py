@@ -13,10 +13,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import onnxgrad
-from onnxgrad.diagnostics.inspecting import inspect_model
 from onnxgrad.files import structure
-from onnxgrad.files.loading import load
-from onnxgrad.files.saving import save
+from onnxgrad.files.reader import load
+from onnxgrad.files.writer import save
+from onnxgrad.gradients.diagnostics.report import inspect_model
 
 from ..models import initializers, language_model, mlp, noisy_mlp, regression
 from ..support import needs_new_runtime, parse, run

@@ -13,9 +13,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import onnxgrad
-from onnxgrad.files import loading
-from onnxgrad.files.loading import load
-from onnxgrad.files.saving import check_writable, save, save_in_folder, written_aside
+from onnxgrad.files import reader as loading
+from onnxgrad.files.reader import load
+from onnxgrad.files.writer import check_writable, save, save_in_folder, written_aside
 from onnxgrad.graph.stored import Stored
 
 from ..models import initializers, mlp, regression

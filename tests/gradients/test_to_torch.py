@@ -153,7 +153,7 @@ def test_outputs_that_the_loss_leaves_out(torch, monkeypatch):
 def test_checkpointed_calls_whose_losses_use_different_outputs(torch):
     from torch.utils.checkpoint import checkpoint
 
-    from onnxgrad.gradients.torch_passes import _by_ticket
+    from onnxgrad.gradients.pytorch.passes import _by_ticket
 
     model = parse("g (float[n] x) => (float[n] a, float[n] b) { a = Exp(x) b = Tanh(x) }")
     module, before = onnxgrad.to_torch(model), set(_by_ticket)

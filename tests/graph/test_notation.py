@@ -32,7 +32,7 @@ EXPRESSIONS = """
 @pytest.mark.parametrize("specialized", [0, 1])
 @pytest.mark.parametrize("line", EXPRESSIONS.strip().splitlines(), ids=str.strip)
 def test_value_and_gradient(monkeypatch, line, specialized):
-    monkeypatch.setattr("onnxgrad.training.stepping.MOST_SPECIALIZED", specialized)
+    monkeypatch.setattr("onnxgrad.engine.stepper.MOST_SPECIALIZED", specialized)
     model = parse(
         "g (double[n, 3, 5] x) => (double[n, 3, 5] y) { y = Add(x, w) }", w=np.zeros_like(X)
     )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxgrad.data.batches import flattened
+from onnxgrad.rows.batches import flattened
 
 from ..models import assert_same_weights, initializers
 from ..references.jobs import ARCHITECTURES, OBJECTIVES
@@ -52,8 +52,8 @@ def test_training_resuming_and_exporting(tmp_path, job, forms, native):
 @pytest.mark.parametrize("job", OBJECTIVES + ARCHITECTURES, ids=repr)
 def test_in_stages_and_with_recomputation(monkeypatch, job):
     """The path of a large model, in its general session."""
-    monkeypatch.setattr("onnxgrad.training.stepping.MOST_SINGLE_RUN_VALUES", 0)
-    monkeypatch.setattr("onnxgrad.training.stepping.MOST_SPECIALIZED", 0)
+    monkeypatch.setattr("onnxgrad.engine.stepper.MOST_SINGLE_RUN_VALUES", 0)
+    monkeypatch.setattr("onnxgrad.engine.stepper.MOST_SPECIALIZED", 0)
     (losses, weights), trainer = job.expected(), job.trainer(recompute=True)
     np.testing.assert_allclose([trainer.step(batch) for batch in job.batches()], losses, atol=1e-4)
     assert_same_weights(trainer.weights, {name: weights[name] for name in trainer.weights}, 1e-4)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from onnxgrad.files.loading import load
-from onnxgrad.parameters.weights import find_weights
+from onnxgrad.files.reader import load
+from onnxgrad.model.weights.defaults import find_weights
 
 from .nodes import OneNode, randoms, sigmoid
 

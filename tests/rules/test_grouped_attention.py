@@ -5,8 +5,8 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import onnxgrad
-from onnxgrad.files.loading import load
-from onnxgrad.parameters.weights import find_weights
+from onnxgrad.files.reader import load
+from onnxgrad.model.weights.defaults import find_weights
 
 from ..support import needs_new_runtime, normal, operators_in, runner, skip_on_old_runtime
 from .nodes import OneNode, randoms

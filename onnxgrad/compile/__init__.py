@@ -1,0 +1,1 @@
+"""From a finished graph to a model for one target: a device, or a file."""

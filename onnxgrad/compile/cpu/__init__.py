@@ -1,0 +1,1 @@
+"""The CPU target, and faster forms of nodes for it."""

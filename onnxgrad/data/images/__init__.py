@@ -1,0 +1,1 @@
+"""Folders of images, read as the model was trained on them."""

@@ -1,1 +1,0 @@
-"""What `check`, `inspect` and `profile` find out."""

@@ -1,0 +1,1 @@
+"""Optimizers, groups, schedules and clipping."""

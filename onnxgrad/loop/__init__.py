@@ -1,0 +1,1 @@
+"""The trainer, `fit`, its progress and its checkpoints."""

@@ -1,0 +1,1 @@
+"""A model, opened once: its weights, what its outputs hold, its folder and its adapters."""

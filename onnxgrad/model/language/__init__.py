@@ -1,0 +1,1 @@
+"""A language model's folder as one graph, and the way back to its files."""

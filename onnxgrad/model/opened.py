@@ -1,0 +1,128 @@
+"""What a trainer is given: one file, a language model's folder, or a dict of them. And the way back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import onnx
+
+from ..errors import UsageError
+from ..files.model import Model
+from ..files.outputs import fill_folder
+from ..files.reader import ModelLike, PathLike, load
+from ..files.tensor_files import fingerprint
+from ..files.writer import save, save_in_folder
+from ..graph.types import Array
+from .adapters.adapted import Adapted
+from .language.folders import Folder, is_folder, open_language_model
+from .language.writer import save_language_model
+from .weights.grids import as_stored
+
+ModelsLike: TypeAlias = ModelLike | Mapping[str, ModelLike]
+Value = TypeVar("Value")
+
+ALONE = ""  # the key of a model that is not in a dict
+LANGUAGE = "language"  # in a recipe: the model was opened as a language model
+CONFIGURED = "configured"  # in a recipe: see `Folder.is_configured`
+_FILE_NAME = re.compile(r"\w[\w.+-]*")
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: Model
+    folder: Folder | None = None  # for a language model, whose `model` is joined from its files
+
+    @staticmethod
+    def of(given: ModelLike, as_language_model: bool, by_values: bool) -> Opened:
+        if as_language_model or is_folder(given):
+            return Opened(*open_language_model(given, by_values))
+        return Opened(load(given))
+
+    @property
+    def fingerprint(self) -> str:
+        return self.folder.fingerprint if self.folder else fingerprint(self.model)
+
+
+def holds_weights_by_values(about: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint or an export needs its language models opened `by_values`."""
+    recipes = about.get("adaptation") or {}
+    each = recipes.values() if isinstance(about.get("model"), dict) else [recipes]
+    return any(x.get(LANGUAGE) for x in each) and not any(x.get(CONFIGURED) for x in each)
+
+
+def by_key(given: ModelsLike) -> dict[str, ModelLike]:
+    if not isinstance(given, Mapping):
+        return {ALONE: given}
+    if not given:
+        raise UsageError("the dict of models is empty")
+    if odd := [key for key in given if not (isinstance(key, str) and _FILE_NAME.fullmatch(key))]:
+        raise UsageError(f"a model's key becomes its file's name, so it cannot be {odd[0]!r}")
+    if len({key.casefold() for key in given}) < len(given):
+        raise UsageError("the keys of models must differ in more than their case, as file names do")
+    return dict(given)
+
+
+def prefix_of(key: str) -> str:
+    return key and f"{key}/"
+
+
+def own_values(key: str, values: Mapping[str, Value]) -> dict[str, Value]:
+    """One model's part of the values, by its file's names."""
+    prefix = prefix_of(key)
+    return {n.removeprefix(prefix): array for n, array in values.items() if n.startswith(prefix)}
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One model, ready to be written."""
+
+    files: dict[str, Model]
+    folder: Folder | None
+
+    @staticmethod
+    def of(adapted: Adapted, folder: Folder | None, values: Mapping[str, Array]) -> Trained:
+        values = as_stored(adapted.working, values)
+        if folder is None:
+            return Trained({ALONE: adapted.with_trained(values)}, None)
+        return Trained(folder.trained_files(*adapted.merged(values)), folder)
+
+    def changed(self, change: Callable[[Model], Model]) -> Trained:
+        return Trained({name: change(model) for name, model in self.files.items()}, self.folder)
+
+    def described(self, metadata: Mapping[str, str]) -> Trained:
+        """With these entries in each file's metadata, such as the names of its classes."""
+
+        def noted(model: Model) -> Model:
+            proto = model.copy_of_proto()
+            entries = {entry.key: entry.value for entry in proto.metadata_props} | dict(metadata)
+            onnx.helper.set_model_props(proto, entries)
+            return replace(model, proto=proto)
+
+        return self.changed(noted) if metadata else self
+
+    def save(self, path: PathLike) -> None:
+        if self.folder and self.folder.path:
+            save_language_model(self.folder, self.files, path)
+        else:
+            (lone,) = self.files.values()
+            save(lone, path)
+
+
+def save_all(models: Mapping[str, Trained], path: PathLike) -> None:
+    """One model to `path`. Of a dict, a file goes to `<key>.onnx` in it and a folder to `<key>`."""
+    if ALONE in models:
+        models[ALONE].save(path)
+        return
+
+    def write(place: Path) -> None:
+        files = {f"{k}.onnx": each.files[ALONE] for k, each in models.items() if not each.folder}
+        save_in_folder(files, place)
+        for key, each in models.items():
+            if each.folder:
+                each.save(place / key)
+
+    fill_folder(path, write)

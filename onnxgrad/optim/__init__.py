@@ -1,1 +1,0 @@
-"""Optimizers, schedules and clipping, as functions over the builder."""

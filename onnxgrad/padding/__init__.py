@@ -1,1 +1,0 @@
-"""Running row-wise layers only on the positions that the loss depends on."""

@@ -1,0 +1,1 @@
+"""Proving which positions matter, and running row-wise layers on those alone."""

@@ -1,0 +1,1 @@
+"""Chats and text as examples for a language model."""

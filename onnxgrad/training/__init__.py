@@ -1,1 +1,0 @@
-"""The trainer: its state, its ways to run the step, `fit`, checkpoints and MPI."""
