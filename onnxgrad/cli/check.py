@@ -36,16 +36,16 @@ def check(
     ] = None,
 ) -> None:
     """Compare a model's gradients with finite differences."""
+    from ..compile.targets import target_for
     from ..files.reader import load
     from ..gradients.diagnostics.check import Check
-    from ..runtime.providers import choose_provider
 
     if stop_gradient:
         raise UsageError(
             "finite differences pass through every value, so they cannot confirm --stop-gradient:"
             " check without it, or check the part after the stop with --wrt"
         )
-    source, chosen = load(model), choose_provider(provider, tf32=False)
+    source, chosen = load(model), target_for(provider)
     inputs = None if data is None else first_rows(source, data)
     if not report(Check(source, inputs, of or None, wrt or None, ties, chosen, random_seed)):
         raise typer.Exit(1)

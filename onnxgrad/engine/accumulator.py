@@ -24,7 +24,7 @@ class Accumulator:
                 elementwise_graph(total.dtype, vectors, scalars, compute),
                 in_place,
                 scalars,
-                state.layout.provider,
+                state.layout.target.provider,
                 threads,
             )
             for compute in (_added, _taken)
@@ -44,7 +44,7 @@ class Holder:
     """Keeps what the gradient buffer held, while that is used for another gradient."""
 
     def __init__(self, state: State) -> None:
-        aside, provider = state.layout.buffer(), state.layout.provider
+        aside, provider = state.layout.buffer(), state.layout.target.provider
         self.put_aside = copier(state.gradients, aside, provider)
         self.bring_back = copier(aside, state.gradients, provider)
 

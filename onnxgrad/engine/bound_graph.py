@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ..compile.target import Purpose
 from ..graph.types import INT64
 from ..graph.values import Tensor
 from ..rows.batches import Batch
 from ..runtime.buffers import HostBuffer, View
 from ..runtime.session import Rhythm
-from .sessions import step_session
 from .state import State
 from .step import Shapes, Step, StepGraph
 
@@ -50,8 +50,8 @@ class BoundGraph:
     ) -> None:
         state, graph = self._state, self.graph
         self.write(graph.next_statistics, state.statistics_layout.views(state.next_statistics))
-        self.session = step_session(
-            graph.op, graph.interface, state, threads, True, profile_to, rhythm
+        self.session = state.session(
+            graph.op, graph.interface, Purpose.TRAINING, threads, profile_to, rhythm
         )
         self.binding = self.session.bind(self._inputs, self._outputs)
         del self.graph

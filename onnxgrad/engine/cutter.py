@@ -23,8 +23,6 @@ from .step import Shapes, Step, StepGraph
 from .tally import Tally
 from .trials import parts_against_whole, rows_stay_apart
 
-# Memory grows with the tokens in a run, and on a CPU speed stops growing at about this many.
-MOST_TOKENS_AT_ONCE = 1024
 # Rows that meet are evaluated in one run, up to these sizes. A token counts as a vector.
 _MOST_VALUES_AT_ONCE, _VALUES_OF_A_TOKEN, _MOST_ROWS_IN_PAIRS = 1 << 25, 512, 8192
 _SEEN_IN_A_TRIAL = Trouble(Meeting.POOLED, "the objective, whose parts did not add up to the whole")
@@ -153,10 +151,11 @@ class Cutter:
 
     def most_rows(self, batch: Batch) -> int | None:
         """How many rows of a long batch of tokens to run at once. None if it may run whole."""
-        if not self._rows_are_apart or self._step.device != "cpu" or self.spec.fixed_rows:
+        tokens = self._step.target.most_tokens
+        if not (self._rows_are_apart and tokens) or self.spec.fixed_rows:
             return None
         length = max(array.shape[1] for array in batch.values() if array.ndim == 2)
-        most = max(MOST_TOKENS_AT_ONCE // max(length, 1), 1)
+        most = max(tokens // max(length, 1), 1)
         return most if most < self.spec.rows(batch) else None
 
     @cached_property

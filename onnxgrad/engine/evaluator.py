@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from ..compile.target import Purpose
 from ..errors import DataError
 from ..graph.types import Array
 from ..objectives.objective import Objective
@@ -14,7 +15,6 @@ from ..rows.parts import Part
 from ..runtime.session import Binding
 from .cutter import Cutter
 from .ranks import Group
-from .sessions import step_session
 from .state import State
 from .step import Step, StepGraph
 from .tally import COUNTS, Tally
@@ -31,7 +31,7 @@ class Evaluator:
         graph, state = StepGraph(self._step, training=False), self._state
         output = graph.names.claim("figures")
         graph.interface.outputs = {output: graph.sums_and_counts()}
-        session = step_session(graph.op, graph.interface, state, self._threads, training=False)
+        session = state.session(graph.op, graph.interface, Purpose.EVALUATION, self._threads)
         return session.bind(state.inputs(), {}), output
 
     def sums_and_counts(self, arrays: Batch) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..compile.target import Purpose
 from ..convert.exporter import Interface
 from ..errors import DataError, UsageError
 from ..graph.builder import Builder
@@ -27,7 +28,6 @@ from ..objectives.next_token import start_token_of
 from ..runtime.feeds import conformed, require_keys
 from .decoder_graphs import BEST, EARLIER, Decoding
 from .prompts import by_length, rows_of_tokens
-from .sessions import inference_session
 from .state import State
 
 
@@ -37,7 +37,7 @@ class _Graph:
     ) -> None:
         views = state.inputs()
         self.types = {name: x.type for name, x in interface.inputs.items() if name not in views}
-        self._session = inference_session(op, interface, state, threads)
+        self._session = state.session(op, interface, Purpose.PREDICTION, threads)
         self._binding = self._session.bind(views, {})
 
     def run(self, given: Mapping[str, Any]) -> dict[str, Array]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ..compile.target import Purpose
 from ..graph.types import FLOAT64, Array, Type
 from ..objectives.objective import LOSS
 from ..rows.parts import Part
 from .bound_graph import BoundGraph
-from .sessions import step_session
 from .state import State
 from .step import Shapes, Step, StepGraph
 
@@ -63,7 +63,7 @@ class CountingProgram:
             )
             self._output = graph.names.claim("counts")
             graph.interface.outputs = {self._output: graph.as_vector(own)}
-            session = step_session(graph.op, graph.interface, state, threads, training=False)
+            session = state.session(graph.op, graph.interface, Purpose.EVALUATION, threads)
             self._binding = session.bind(state.inputs(), {})
 
     def run(self, part: Part) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..compile.target import Purpose
 from ..errors import DataError, UnsupportedError, UsageError, notify
 from ..graph.garbage import collector_paused
 from ..graph.types import INT64, Array
@@ -20,7 +21,6 @@ from .cutter import Cutter
 from .evaluator import Evaluator
 from .per_row import PerRowGraph
 from .row_proofs import RowLayout
-from .sessions import step_session
 from .step import StepGraph
 from .stepper import Stepper
 
@@ -168,7 +168,7 @@ class PerSample:
         counters = [graph.names.claim("counter") for _ in graph.op.counters if graph.is_random]
         interface.inputs |= dict(zip(counters, graph.op.counters, strict=False))
         interface.outputs = {graph.names.claim("result"): y for y in results}
-        session = step_session(graph.op, interface, state, self._threads, training=True)
+        session = state.session(graph.op, interface, Purpose.TRAINING, self._threads)
         binding, names = session.bind(state.inputs(), {}), list(interface.outputs)
 
         def run(arrays: Batch, first_row: int) -> list[Array]:

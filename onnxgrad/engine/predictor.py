@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..autodiff.backward import Engine
+from ..compile.target import Purpose
 from ..convert.exporter import interface_of
 from ..data.datasets import Dataset, RowOrder
 from ..errors import DataError
@@ -20,7 +21,6 @@ from ..rows.tracker import Meeting
 from ..runtime.feeds import conformed
 from .row_axes import choose_axes, order_of
 from .row_proofs import ModelRows
-from .sessions import inference_session
 from .state import State
 from .trials import rows_stay_apart
 
@@ -35,14 +35,14 @@ class Predictor:
         wanted: Sequence[str] | None = None,
     ) -> None:
         """`wanted` names outputs and inner values, in place of all the outputs."""
-        op, provider = Builder(), state.layout.provider
+        op = Builder()
         interface = interface_of(op, network.model)
         types = {name: x.type for name, x in interface.inputs.items()}
         self.spec = BatchSpec.of_model(
             types, harmless=set(other_keys), refused=network.with_defaults
         )
         bound = BoundNetwork(
-            Engine(op, device=provider.device, quiet=True),
+            Engine(op, device=state.layout.target.device, quiet=True),
             network,
             state.layout.dtype,
             None,
@@ -57,7 +57,7 @@ class Predictor:
         self._rows: ModelRows | None = None
         self._stay_apart = False  # whether a trial has shown what the graph could not
         self._state, self._own = state, list(bound.state)
-        self._session = inference_session(op, interface, state, threads)
+        self._session = state.session(op, interface, Purpose.PREDICTION, threads)
         # A binding takes only tensors of numbers, and a classifier may give text or maps.
         ends = [*interface.inputs.values(), *interface.outputs.values()]
         plain = all(y.dtype.kind in "biuf" and not y.type.sequence for y in ends)

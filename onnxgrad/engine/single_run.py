@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..compile.cpu.scaled_sums import fuse_scaled_sums
 from ..graph.builder import Builder
 from ..graph.types import FLOAT64, DType, Type
 from ..graph.values import Node, Tensor, ancestors, with_nested
 from ..rows.batches import Batch
 from ..runtime.buffers import HostBuffer, View
-from ..runtime.library import library_for
 from ..runtime.session import Rhythm
 from .bound_graph import BoundGraph
 from .coefficients import Coefficients
@@ -112,8 +110,7 @@ class SingleRunProgram:
         gated = op.reshape(old[GRADIENT], op.Where(spoilt, _NO_SHAPE, op.constant(shape)))
         old[GRADIENT] = op.assume(gated, old[WEIGHT])
         new = self._bound.graph.updated(self._rule, old, given)
-        if not library_for(state.layout.provider):
-            fuse_scaled_sums(op, new.values(), set(old.values()))
+        state.layout.target.fuse_update(op, new.values(), old.values(), state.layout.dtype)
         self._bound.write(new, places)
         return list(new.values())
 

@@ -1,4 +1,4 @@
-"""The trainer's numbers, in buffers on the provider's device."""
+"""The trainer's numbers, in buffers in the target's memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import copy
 import itertools
 import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
+from ..compile.target import Graph, Purpose, Target, compile
+from ..convert.exporter import Interface
 from ..graph.builder import Builder
 from ..graph.types import Array, DType
 from ..graph.values import Tensor
-from ..runtime.buffers import Buffer, DeviceBuffer, HostBuffer, View
-from ..runtime.providers import Provider
+from ..runtime.buffers import Buffer, DeviceBuffer, View
+from ..runtime.session import Rhythm, Session
 from .optim.update import GRADIENT, WEIGHT
 from .sweeps import copier
 
@@ -27,20 +30,16 @@ def _aligned_size(shape: tuple[int, ...]) -> int:
 class BufferLayout:
     """Where each tensor lies in a flat buffer. The gaps stay zero."""
 
-    def __init__(
-        self, shapes: Mapping[str, tuple[int, ...]], dtype: DType, provider: Provider
-    ) -> None:
-        self.shapes, self.dtype, self.provider = dict(shapes), dtype, provider
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: DType, target: Target) -> None:
+        self.shapes, self.dtype, self.target = dict(shapes), dtype, target
         self._offsets, self.size = {}, 0
         for name, shape in shapes.items():
             self._offsets[name] = self.size
             self.size += _aligned_size(shape)
 
     def buffer(self) -> Buffer:
-        if self.provider.memory is None:
-            return HostBuffer(self.size, self.dtype)
         spots = [(self._offsets[name], shape) for name, shape in self.shapes.items()]
-        return DeviceBuffer(self.size, self.dtype, self.provider.memory, spots)
+        return self.target.buffer(self.size, self.dtype, spots)
 
     def views(self, buffer: Buffer) -> dict[str, View]:
         return {
@@ -105,16 +104,16 @@ class State:
         statistics: Mapping[str, Array],
         slots: list[str],
         dtype: DType,
-        provider: Provider,
+        target: Target,
         seed: int,
     ) -> None:
-        self._lay_out(weights, slots, dtype, provider)
+        self._lay_out(weights, slots, dtype, target)
         self.statistics_layout = BufferLayout(
-            {n: x.shape for n, x in statistics.items()}, dtype, provider
+            {n: x.shape for n, x in statistics.items()}, dtype, target
         )
         self.statistics, self.next_statistics = (self.statistics_layout.buffer() for _ in range(2))
         self.statistics_layout.write(self.statistics, statistics)
-        self._keep_statistics = copier(self.next_statistics, self.statistics, provider)
+        self._keep_statistics = copier(self.next_statistics, self.statistics, target.provider)
         # A file may rule a class out with a bias of minus infinity, which training leaves alone.
         self.infinite_at_first = {name for name, x in weights.items() if np.isinf(x).any()}
         self.seed = seed
@@ -132,10 +131,10 @@ class State:
         self.pattern: Signature | None = None  # of all other shapes so far
 
     def _lay_out(
-        self, weights: Mapping[str, Array], slots: Iterable[str], dtype: DType, provider: Provider
+        self, weights: Mapping[str, Array], slots: Iterable[str], dtype: DType, target: Target
     ) -> None:
         layout = self.layout = BufferLayout(
-            {name: x.shape for name, x in weights.items()}, dtype, provider
+            {name: x.shape for name, x in weights.items()}, dtype, target
         )
         self.weights, self.gradients = layout.buffer(), layout.buffer()
         self.slots = {name: layout.buffer() for name in slots}
@@ -148,7 +147,7 @@ class State:
             return self
         new, old = copy.copy(self), self.layout
         kept = {name: x for name, x in old.read(self.weights).items() if name in names}
-        new._lay_out(kept, self.slots, old.dtype, old.provider)
+        new._lay_out(kept, self.slots, old.dtype, old.target)
         sums = zip(self.accumulated, new.sums(len(self.accumulated)), strict=True)
         for source, place in (*zip(self.slots.values(), new.slots.values(), strict=True), *sums):
             new.layout.write(place, old.read(source))
@@ -179,6 +178,19 @@ class State:
 
     def inputs(self) -> dict[str, View]:
         return self.layout.views(self.weights) | self.statistics_layout.views(self.statistics)
+
+    def session(
+        self,
+        op: Builder,
+        interface: Interface,
+        purpose: Purpose,
+        threads: int | None,
+        profile_to: Path | None = None,
+        rhythm: Rhythm = Rhythm.ORDINARY,
+    ) -> Session:
+        """For a graph that reads this state, on the target that holds it."""
+        graph = Graph(op, interface, purpose, self.inputs(), threads)
+        return compile(graph, self.layout.target).session(threads, profile_to, rhythm)
 
     def keep_statistics(self) -> None:
         if self.statistics.size:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..autodiff.recompute import gradients_by_recomputing
+from ..compile.target import Target
 from ..convert.exporter import Interface
 from ..errors import UsageError, notify
 from ..graph.names import Names, quoted
@@ -39,7 +40,7 @@ class Step:
     ties: str
     recompute: bool
     seed: int
-    device: str
+    target: Target
 
     @cached_property
     def dtype(self) -> DType:
@@ -80,7 +81,7 @@ class StepGraph:
         self._step, objective = step, step.objective
         seed = step.seed if training else None
         op = self.op = Inliner(
-            objective, step.networks, seed, step.ties, step.device, first, not plain
+            objective, step.networks, seed, step.ties, step.target.device, first, not plain
         )
         self.interface = Interface(declared=dict(objective.interface.declared))
         symbols: dict[int, Symbol] = defaultdict(Symbol.fresh)
@@ -115,8 +116,7 @@ class StepGraph:
             for name, y in network.next_statistics.items()
         }
         self.is_random = op.noise is not None and op.noise.used
-        # A GPU would have to tell the host how many positions there are.
-        if step.device == "cpu" and not (first or plain):
+        if step.target.skips_padding and not (first or plain):
             weights = [self.state[name] for name in step.weights]
             results = [*copies.values(), *self.next_statistics.values()]
             skip_padding(op.engine, results, weights if training else [])

@@ -63,7 +63,7 @@ class Stepper:
         self._gradient_programs: dict[Signature | None, GradientProgram] = {}
         self._single_runs: dict[Signature | None, SingleRunProgram] = {}
         self._latest: SingleRunProgram | None = None
-        small = state.weights.size <= MOST_SINGLE_RUN_VALUES and step.device == "cpu"
+        small = state.weights.size <= MOST_SINGLE_RUN_VALUES and step.target.updates_in_one_run
         self._most_specialized = MOST_SPECIALIZED if gains_from_exact_shapes(step, self.spec) else 0
         self._trusts_shapes, self._failed_half_way = True, False
         self._takes_single_runs = (

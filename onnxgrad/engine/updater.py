@@ -6,13 +6,10 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..compile.cpu.library.passes import use_chains
-from ..compile.cpu.scaled_sums import fuse_scaled_sums
-from ..convert.exporter import Interface, export
+from ..compile.target import Graph, Purpose, compile
+from ..convert.exporter import Interface
 from ..graph.builder import Builder
-from ..graph.types import FLOAT32, FLOAT64, Symbol, Type
-from ..runtime.library import library_for
-from ..runtime.providers import CPU
+from ..graph.types import FLOAT64, Symbol, Type
 from ..runtime.sweeps import Sweep
 from .coefficients import Coefficients
 from .optim.groups import Cohort
@@ -33,7 +30,9 @@ class Updater:
 
     @cached_property
     def _measure(self) -> Sweep:
-        return sum_of_squares(self._state.gradients, self._state.layout.provider, self._threads)
+        return sum_of_squares(
+            self._state.gradients, self._state.layout.target.provider, self._threads
+        )
 
     def update(self, norm: float) -> None:
         step = self._state.step
@@ -55,15 +54,18 @@ class Updater:
         piece = Type(state.layout.dtype, (Symbol.fresh(),))
         old = {name: op.placeholder(piece) for name in vectors}
         new = cohort.update(op, old, Scalars(done, rate, norm))
-        library = library_for(state.layout.provider) if state.layout.dtype == FLOAT32 else None
-        if state.layout.provider.name == CPU and not library:
-            fuse_scaled_sums(op, new.values(), set(old.values()))
+        target, dtype = state.layout.target, state.layout.dtype
+        target.fuse_update(op, new.values(), old.values(), dtype)
         coefficients = Coefficients(op, new.values(), done, [rate, norm], state.layout)
-        results = {f"new_{name}": y for name, y in new.items()}
-        inputs = old | coefficients.values
-        if library:
-            use_chains(op, library, new.values(), inputs.values(), self._threads)
-        graph = export(op, Interface(inputs, results))
+        interface = Interface(old | coefficients.values, {f"new_{n}": y for n, y in new.items()})
+        graph = Graph(op, interface, Purpose.UPDATE, threads=self._threads, dtype=dtype)
         in_place = vectors | {f"new_{name}": vectors[name] for name in new}
-        where = state.layout.provider, self._threads, library, state.layout.spans(cohort.weights)
-        return coefficients, sweep_over(graph, in_place, coefficients.views, *where)
+        where = (
+            target.provider,
+            self._threads,
+            target.library(graph),
+            state.layout.spans(cohort.weights),
+        )
+        return coefficients, sweep_over(
+            compile(graph, target).model, in_place, coefficients.views, *where
+        )

@@ -16,7 +16,7 @@ from ..runtime.sweeps import Sweep
 from .state import State
 from .sweeps import sum_of_squares
 
-_MOST_UNCHECKED_UPDATES = 16  # on the CPU, where one more pass over the weights is felt
+_MOST_UNCHECKED_IF_INFINITE = 16
 
 
 class WeightWatch:
@@ -25,12 +25,14 @@ class WeightWatch:
         self._checked_at, self._gap = state.step, 1
 
     def check_if_due(self) -> None:
-        """On a device after every update. On the CPU at growing gaps, as most faults come early."""
+        """At growing gaps, up to the target's longest, since most faults come early."""
         if self._state.step - self._checked_at >= self._gap:
             self._gap = 1
             self.check()
-            if self._state.layout.provider.memory is None or self._state.infinite_at_first:
-                self._gap = min(self._state.step, _MOST_UNCHECKED_UPDATES)
+            most = self._state.layout.target.most_unchecked_updates
+            # With infinite weights from the file, a check reads every weight back to the host.
+            most = max(most, _MOST_UNCHECKED_IF_INFINITE) if self._state.infinite_at_first else most
+            self._gap = min(self._state.step, most)
 
     def check(self) -> None:
         state = self._state
@@ -50,4 +52,6 @@ class WeightWatch:
 
     @cached_property
     def _squares(self) -> Sweep:
-        return sum_of_squares(self._state.weights, self._state.layout.provider, self._threads)
+        return sum_of_squares(
+            self._state.weights, self._state.layout.target.provider, self._threads
+        )

@@ -8,8 +8,11 @@ from typing import Any
 
 import onnx
 
+from ..compile.common_passes import nodes_of
+from ..compile.target import Graph
 from ..compile.webgpu.forms import has_a_fault
 from ..compile.webgpu.kernels import may_run_on_webgpu
+from ..compile.webgpu.target import keep_on_the_cpu
 from ..files.model import Model
 from ..graph.builder import Builder
 from ..graph.tracer import MOST_CONSTANT_ELEMENTS
@@ -101,21 +104,19 @@ def _source_of(x: Tensor, *through: str) -> Tensor:
     return x
 
 
-def mark_for_webgpu(
-    op: Builder, outputs: Iterable[Tensor], indices: Indices, scalars: Iterable[Tensor]
-) -> None:
+def mark_for_webgpu(indices: Indices, scalars: Iterable[Tensor], graph: Graph) -> None:
     """By their names, the nodes that a client must keep off WebGPU. The graph stays as it is.
 
     Among them is the arithmetic on `scalars` alone, for which a GPU's Tanh is too coarse.
     """
     on_host = set(scalars)
-    for node in with_nested(ancestors(outputs, op.scope)):
+    for node in nodes_of(graph):
         varying = {x for x in node.operands if x.const is None}
         if varying and varying <= on_host and node.outputs[0].shape == ():
             on_host.add(node.outputs[0])
         is_safe = may_run_on_webgpu(node) and not (has_a_fault(node) or node.outputs[0] in on_host)
         if not is_safe or indices.are_unchecked_in(node):
-            node.name = f"{ON_THE_CPU}{' '.join(node.name.split())}"
+            keep_on_the_cpu(node)
 
 
 def kept_off_webgpu(model: Model) -> list[str]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from ..autodiff.backward import Engine
-from ..compile.cpu.layouts import Operators
-from ..compile.cpu.lowering import lower
-from ..compile.expansions import expand_when_needed
-from ..compile.portable import suit_any_provider
-from ..convert.exporter import Interface, export, interface_of
+from ..compile.file import FileTarget
+from ..compile.target import Graph, Purpose, compile
+from ..convert.exporter import Interface, interface_of
 from ..engine.optim.update import GRADIENT, WEIGHT, Scalars
 from ..engine.step import Step, StepGraph
 from ..files.model import Model
@@ -99,11 +98,9 @@ def exported(
         "learning_rate": rate_name,
         "gradient_norm": norm,
     } | ({"metrics": metrics} if metrics else {})
-    if step.device == "cpu":
-        lower(op, interface.outputs.values(), Operators.STANDARD)
     prediction, of_prediction = _prediction(step)
     graphs = {
-        TRAIN: _finished(op, interface, step, indices, [count, rate]),
+        TRAIN: _finished(op, interface, Purpose.TRAINING, step, indices, [count, rate]),
         EVAL: _evaluation(step, figures, indices),
         PREDICT: prediction,
     }
@@ -142,12 +139,15 @@ def _indices_of(step: Step) -> Indices:
 
 
 def _finished(
-    op: Builder, interface: Interface, step: Step, indices: Indices, scalars: Sequence[Tensor] = ()
+    op: Builder,
+    interface: Interface,
+    purpose: Purpose,
+    step: Step,
+    indices: Indices,
+    scalars: Sequence[Tensor] = (),
 ) -> Model:
-    suit_any_provider(op, interface.outputs.values())
-    expand_when_needed(op, interface.outputs.values())
-    mark_for_webgpu(op, interface.outputs.values(), indices, scalars)
-    return export(op, interface, _source(step))
+    target = FileTarget(step.target, [partial(mark_for_webgpu, indices, scalars)])
+    return compile(Graph(op, interface, purpose, source=_source(step)), target).model
 
 
 def _rate_of(given: Tensor, first: float, own: float) -> Tensor:
@@ -172,13 +172,13 @@ def _evaluation(step: Step, figures: Mapping[str, str], indices: Indices) -> Mod
     if graph.outputs:
         for name, y in as_declared(graph.op, _source(step), graph.outputs).items():
             outputs.setdefault(name, y)
-    return _finished(graph.op, graph.interface, step, indices)
+    return _finished(graph.op, graph.interface, Purpose.EVALUATION, step, indices)
 
 
 def _prediction(step: Step) -> tuple[Model, dict[str, Any]]:
     """As `Trainer.predict`: several models share an input of one name, unless its types differ."""
     op, interface = Builder(), Interface()
-    engine, networks = Engine(op, device=step.device, quiet=True), step.networks.values()
+    engine, networks = Engine(op, device=step.target.device, quiet=True), step.networks.values()
     forms: dict[str, set[bytes]] = defaultdict(set)
     for entry in (entry for network in networks for entry in network.model.inputs):
         forms[entry.name].add(entry.type.SerializeToString())
@@ -199,7 +199,7 @@ def _prediction(step: Step) -> tuple[Model, dict[str, Any]]:
     indices.add(op, interface.inputs, interface.outputs.values())
     interface.inputs |= weights
     interface.declared = {n: x for n, x in interface.declared.items() if n not in weights}
-    model = _finished(op, interface, step, indices)
+    model = _finished(op, interface, Purpose.PREDICTION, step, indices)
     return model, {
         "inputs": described(model, own_inputs),
         "outputs": model.outputs,

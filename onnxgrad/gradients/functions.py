@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..compile.targets import target_for
 from ..errors import DataError, notify
 from ..files.reader import ModelLike, load
 from ..graph.names import Patterns, quoted
@@ -13,8 +14,6 @@ from ..graph.types import type_from_proto
 from ..model.weights.detaches import StopGradient, stop_patterns
 from ..objectives.named import LossLike
 from ..runtime.feeds import conformed
-from ..runtime.providers import choose_provider
-from ..runtime.session import Session
 from .traced import trace
 from .transforms import reverse
 
@@ -40,18 +39,18 @@ def value_and_grad(
     Then only the values that have one count.
     They may also hold another value for a weight that the file lists as an input.
     """
-    source, chosen = load(model), choose_provider(provider, tf32)
+    source, chosen = load(model), target_for(provider, tf32)
     stop_gradient = stop_gradient and stop_patterns(stop_gradient)  # read for each set of seeds
 
     @functools.cache
     def prepare(seeded: frozenset[str]) -> GradientFunction:
         traced = trace(source, wrt, ties, chosen.device, stop_gradient=stop_gradient)
         built = reverse(
-            traced, of, loss, lambda name: f"{name}_seed" in seeded, expose=True, provider=chosen
+            traced, of, loss, lambda name: f"{name}_seed" in seeded, expose=True, target=chosen
         )
         if unknown := seeded - set(built.fed.values()):
             raise DataError(f"{quoted(sorted(unknown))} is the seed of no differentiated value")
-        session = Session(built.model, chosen, threads, guard=built.guard)
+        session = built.compiled.session(threads)
         types = {entry.name: type_from_proto(entry.type) for entry in built.model.proto.graph.input}
 
         def call(inputs: Mapping[str, Any]) -> tuple[Arrays, Arrays]:

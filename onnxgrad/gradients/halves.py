@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..compile.portable import suit_provider
+from ..compile.target import Graph, Purpose, Target, run_passes
 from ..convert.detours import DETOURS, take_detours
 from ..convert.exporter import Interface, export
 from ..files.model import Model
@@ -15,7 +15,6 @@ from ..graph.traits import is_random
 from ..graph.types import UNKNOWN
 from ..graph.values import Node, Tensor, ancestors, with_nested
 from ..runtime.frozen import with_frozen_inputs
-from ..runtime.providers import Provider
 from ..runtime.session import Session
 
 
@@ -29,7 +28,7 @@ class Halves:
         values: Sequence[Tensor],
         seeds: Sequence[Tensor],
         derivatives: Sequence[Tensor],
-        provider: Provider,
+        target: Target,
         threads: int | None,
         many_seeds: bool = False,
         weights: Collection[str] = (),
@@ -48,7 +47,8 @@ class Halves:
         late = named("derivative", derivatives)
         op.drop_stand_ins()
         whole = Interface(given.inputs | fed, early | late, defaults=given.defaults)
-        guard = suit_provider(op, whole, provider, held=[*weights, *fed])
+        graph, provider = Graph(op, whole, Purpose.DERIVATIVES, [*weights, *fed]), target.provider
+        run_passes(graph, target)
         take_detours(op, ancestors(whole.outputs.values(), op.scope), DETOURS)  # before the cut
 
         nodes = ancestors(whole.outputs.values(), op.scope)
@@ -71,7 +71,7 @@ class Halves:
         # The name of a node whose draws no other run would repeat.
         self.draws = next((node.name for node in with_nested(nodes) if is_random(node)), None)
         self._values, self._saved, self._seeds, self._reread = [*early], [*saved], [*fed], [*reread]
-        self._first = start(given.inputs, early | saved, guard)
+        self._first = start(given.inputs, early | saved, graph.guard)
         self._second = start(reread | saved | fed, late, None) if late else None
 
     def first(self, inputs: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:

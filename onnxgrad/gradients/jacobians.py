@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..autodiff.backward import Engine
+from ..compile.target import Target
+from ..compile.targets import target_for
 from ..errors import NotDifferentiableError, UsageError, notify
 from ..files.model import Model
 from ..files.reader import ModelLike, load
@@ -20,7 +22,6 @@ from ..graph.values import Tensor
 from ..model.weights.detaches import StopGradient, stop_patterns
 from ..objectives.named import LossLike, as_losses
 from ..runtime.feeds import conformed
-from ..runtime.providers import Provider, choose_provider
 from .halves import Halves
 from .traced import Traced, trace
 
@@ -49,7 +50,7 @@ def jacobian(
     `of` and `wrt` name one value each, by default the only float output and input. Reverse mode
     takes a pass for each element of `of`, and forward mode for each of `wrt`. "auto" takes fewer.
     """
-    chosen = choose_provider(provider, tf32)
+    chosen = target_for(provider, tf32)
     request = _Request(load(model), of, wrt, loss, ties, stop_gradient, chosen, threads, "Jacobian")
     return _Matrix(request, mode)
 
@@ -68,7 +69,7 @@ def hessian(
     stop_gradient: StopGradient = None,
 ) -> MatrixFunction:
     """As `jacobian`, of the gradient of the sum of `of`. The shape is `wrt.shape + wrt.shape`."""
-    chosen = choose_provider(provider, tf32)
+    chosen = target_for(provider, tf32)
     request = _Request(load(model), of, wrt, loss, ties, stop_gradient, chosen, threads, "Hessian")
     return _Matrix(request, mode)
 
@@ -81,7 +82,7 @@ class _Request:
     loss: LossLike | None
     ties: str
     stop_gradient: StopGradient
-    provider: Provider
+    target: Target
     threads: int | None
     kind: str
 
@@ -93,7 +94,7 @@ class _Request:
     @collector_paused()
     def traced(self) -> _Pair:
         """The model in a new builder, and the values y and x of dy/dx."""
-        model, device = self.model, self.provider.device
+        model, device = self.model, self.target.device
         no_floats = all(type_from_proto(x.type).dtype not in FLOATS for x in model.inputs)
         traced = trace(model, self.wrt, self.ties, device, no_floats, self.stop_gradient)
         op, x = traced.engine.op, traced.wrt[self._only(traced.wrt, "wrt")]
@@ -203,7 +204,7 @@ class _Matrix:
             zeros, seed = seed, op.placeholder(x.type)
             with engine.copied([line], [zeros]) as copy:
                 line = _cotangent(engine, copy(line), seed, zeros)
-        shapes, device = [op.Shape(y), op.Shape(x)], (request.provider, request.threads)
+        shapes, device = [op.Shape(y), op.Shape(x)], (request.target, request.threads)
         return Halves(op, traced.interface, shapes, [seed], [line], *device, many_seeds=True)
 
 

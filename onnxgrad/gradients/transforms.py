@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from ..compile.portable import suit_any_provider, suit_provider
-from ..convert.exporter import export
+from ..compile.file import FileTarget
+from ..compile.target import Compiled, Graph, Purpose, Target, compile
 from ..errors import UsageError
 from ..files.model import Model
 from ..files.reader import ModelLike, load
@@ -20,7 +20,6 @@ from ..graph.types import type_from_proto
 from ..graph.values import Tensor
 from ..model.weights.detaches import StopGradient
 from ..objectives.named import LossLike, as_losses
-from ..runtime.providers import Provider
 from .traced import Traced, trace
 
 
@@ -28,11 +27,14 @@ from .traced import Traced, trace
 class Differentiated:
     """A model with derivatives, and the names that they were given."""
 
-    model: Model
+    compiled: Compiled
     values: list[str]  # the outputs that are not derivatives
     fed: dict[str, str]  # a value's name -> the input that takes its seed or tangent
     derivatives: dict[str, str]  # a value's name -> the output that holds its derivative
-    guard: Model | None = None  # for its session, if it was made for a GPU
+
+    @property
+    def model(self) -> Model:
+        return self.compiled.model
 
 
 def add_gradients(
@@ -84,12 +86,12 @@ def reverse(
     takes_seed: Callable[[str], bool] | None = None,
     weights_as_inputs: bool = False,
     expose: bool = False,
-    provider: Provider | None = None,
+    target: Target | None = None,
 ) -> Differentiated:
     """By default, values above rank 0 take seeds. With `expose`, all of `of` become outputs.
 
     Once `takes_seed` picks a value, those that it does not pick add no gradient.
-    Without a provider, the graph is one for any of them.
+    Without a `target`, the graph is for a file.
     """
     op, interface = traced.engine.op, traced.interface
     chosen = traced.chosen(of) if loss is None else _attach_loss(traced, of, loss)
@@ -118,10 +120,7 @@ def reverse(
         stored = {name: x for name, x in traced.wrt.items() if x.stored is not None}
         interface.inputs |= stored
         interface.defaults -= set(stored)
-    guard = suit_provider(op, interface, provider) if provider else None
-    if provider is None:
-        suit_any_provider(op, interface.outputs.values())
-    return Differentiated(export(op, interface, traced.model), values, fed, derivatives, guard)
+    return Differentiated(_compiled(traced, target or FileTarget()), values, fed, derivatives)
 
 
 @collector_paused()
@@ -141,7 +140,12 @@ def forward(traced: Traced, of: Patterns | None) -> Differentiated:
     with engine.copied([g for g, _ in pairs], seeds) as copy:
         found = engine.pull_back([(copy(g), tangent) for g, tangent in pairs], seeds)
     derivatives = _new_outputs(traced, chosen, found, "tangent")
-    return Differentiated(export(op, traced.interface, traced.model), values, fed, derivatives)
+    return Differentiated(_compiled(traced, Target()), values, fed, derivatives)
+
+
+def _compiled(traced: Traced, target: Target) -> Compiled:
+    graph = Graph(traced.engine.op, traced.interface, Purpose.DERIVATIVES, source=traced.model)
+    return compile(graph, target)
 
 
 @contextlib.contextmanager

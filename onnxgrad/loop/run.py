@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..compile.target import Target
 from ..data.arrays import read_arrays
 from ..data.datasets import Dataset, with_example
 from ..data.images.folders import is_image_folder
@@ -42,7 +43,6 @@ from ..objectives.next_token import default_arrays, refused_keys, trace_next_tok
 from ..objectives.objective import Objective, ObjectiveFunction, trace_function, trace_losses
 from ..objectives.row_weights import SAMPLE_WEIGHT
 from ..rows.batches import BatchSpec, forms_of
-from ..runtime.providers import Provider
 from .checkpoints import BEST, RESTING, Checkpoint, Scales, write_checkpoint
 from .history import History, Position
 
@@ -57,7 +57,7 @@ class Settings:
     accumulate: int
     ties: str
     recompute: bool
-    provider: Provider
+    target: Target
     threads: int | None
     group: Group
 
@@ -71,7 +71,7 @@ class Run:
         )
         slots = list(dict.fromkeys(s for each in self._optimizers.values() for s in each.slots))
         dtype = master_dtype(models.networks.values())
-        self.state = State(*stored, slots, dtype, settings.provider, seed)
+        self.state = State(*stored, slots, dtype, settings.target, seed)
         self.position, self.history = Position(), History()
         self.resting: dict[str, Array] = {}  # the values of weights that trained and are frozen now
         self.best: dict[str, Array] = {}  # those of the best epoch, while `fit` keeps them
@@ -165,7 +165,7 @@ class Run:
             own.ties,
             own.recompute,
             state.seed,
-            own.provider.device,
+            own.target,
         )
         reached = set(step.reached_weights())
         calls = (node.attributes for node in objective.nodes("Call"))
@@ -258,7 +258,7 @@ class Run:
             )
         models, layout = self.models, self.state.layout
         parts = models.folders[ALONE], models.networks[ALONE], models.adapted[ALONE].adapters
-        decoding = Decoding(*parts, layout.dtype, layout.provider.device)
+        decoding = Decoding(*parts, layout.dtype, layout.target.device)
         self._generator = self._generator or Generator(decoding, self.state, self.settings.threads)
         return self._generator
 

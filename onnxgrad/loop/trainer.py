@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ..autodiff.backward import check_ties
+from ..compile.target import Target
+from ..compile.targets import target_for
 from ..data.datasets import USUAL_BATCH_SIZE
 from ..engine.given_values import checked_gradients, checked_weights
 from ..engine.optim.optimizers import AdamW, Optimizer, optimizer_named
@@ -32,8 +34,6 @@ from ..model.weights.detaches import StopGradient
 from ..model.weights.ties import with_tied_copies
 from ..objectives.named import LossLike, next_token_among
 from ..objectives.objective import ObjectiveFunction
-from ..runtime.cuda import CUDA
-from ..runtime.providers import choose_provider
 from ..runtime.sweeps import available_cores
 from .checkpoints import Checkpoint
 from .datasets import as_batches, checked_dataset, datasets_for_fit
@@ -62,7 +62,7 @@ class Trainer(Exclusive):
         freeze: Patterns | None = None,
         clip_norm: float | None = None,
         accumulate: int = 1,
-        provider: str = "cpu",
+        provider: str | Target = "cpu",
         threads: int | None = None,
         random_seed: int = 0,
         *,
@@ -82,11 +82,14 @@ class Trainer(Exclusive):
         if not isinstance(optimizer, Optimizer):
             optimizer = AdamW() if optimizer is None else optimizer_named(optimizer)()
         group = self._group = group_for(distributed)
+        rank = None
         if group.local_size > 1:  # ranks on one machine share its cores and its GPUs
-            threads = threads or max(available_cores() // group.local_size, 1)
-            provider = f"cuda:{group.local_rank}" if provider in ("cuda", CUDA) else provider
-        chosen = choose_provider(provider, tf32, to_train=True)
-        super().__init__(survives_fork=threads == 1 and chosen.device == "cpu")
+            threads, rank = (
+                threads or max(available_cores() // group.local_size, 1),
+                group.local_rank,
+            )
+        chosen = target_for(provider, tf32, to_train=True, rank=rank)
+        super().__init__(survives_fork=threads == 1 and chosen.survives_fork)
         settings = Settings(
             "cross_entropy" if loss is None else loss,
             objective,

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnxgrad
+from onnxgrad.compile.webgpu.target import WebGpuTarget
 from onnxgrad.files.reader import load
 from onnxgrad.gradients.traced import trace
 from onnxgrad.gradients.transforms import reverse
@@ -19,7 +20,9 @@ USUAL_LAYERS = "LSTM_bare LSTM_as_exported LSTM_last_state_alone GRU_as_exported
 
 
 def for_a_gpu(model):
-    built = reverse(trace(load(model), None, "all", "gpu"), None, provider=Provider(WEBGPU))
+    built = reverse(
+        trace(load(model), None, "all", "gpu"), None, target=WebGpuTarget(Provider(WEBGPU))
+    )
     return built.model.to_proto()
 
 

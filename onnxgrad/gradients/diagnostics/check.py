@@ -10,11 +10,12 @@ from functools import cached_property
 
 import numpy as np
 
+from ...compile.cpu.target import CpuTarget
+from ...compile.target import Target
 from ...errors import DataError, Notice, RunError, UsageError
 from ...files.model import Model
 from ...graph.names import Patterns
 from ...graph.types import FLOATS, Array
-from ...runtime.providers import Provider
 from ...runtime.session import Session
 from ..traced import trace
 from ..transforms import Differentiated, reverse
@@ -62,11 +63,11 @@ class Check:
         of: Patterns | None = None,
         wrt: Patterns | None = None,
         ties: str = "split",
-        provider: Provider | None = None,
+        target: Target | None = None,
         random_seed: int = 0,
     ) -> None:
         self._model, self._of, self._wrt, self._ties = model, of, wrt, ties
-        self._provider, self._rng = provider or Provider(), np.random.default_rng(random_seed)
+        self._target, self._rng = target or CpuTarget(), np.random.default_rng(random_seed)
         with warnings.catch_warnings(record=True) as notices:
             warnings.simplefilter("always", Notice)
             self._gradients = self._differentiate(ties)
@@ -84,16 +85,16 @@ class Check:
         except RunError:  # such as a file with OnesLike or Gradient nodes
             self.file_runs = False
             plain = reverse(
-                trace(model, wrt, ties), of, None, lambda _: False, True, True, Provider()
+                trace(model, wrt, ties), of, None, lambda _: False, True, True, CpuTarget()
             )
             lowered = Session(plain.model)
             self._forward = lambda point: lowered.run(point, plain.values)
         self._start(inputs, weights)
 
     def _differentiate(self, ties: str) -> _Gradients:
-        traced = trace(self._model, self._wrt, ties, self._provider.device)
-        built = reverse(traced, self._of, None, lambda _: True, True, True, self._provider)
-        return _Gradients(built, Session(built.model, self._provider, guard=built.guard))
+        traced = trace(self._model, self._wrt, ties, self._target.device)
+        built = reverse(traced, self._of, None, lambda _: True, True, True, self._target)
+        return _Gradients(built, built.compiled.session(None))
 
     def _start(self, inputs: Point | None, weights: Point) -> None:
         built, session = self._gradients.built, self._gradients.session

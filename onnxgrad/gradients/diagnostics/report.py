@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 
 from ...compile.cuda.coverage import cpu_fallbacks
+from ...compile.cuda.target import CudaTarget
 from ...convert.stops import Stops
 from ...errors import ModelError, NotDifferentiableError, Notice, UsageError
 from ...files.model import Model, opsets_of
@@ -21,8 +22,6 @@ from ...model.weights.doubts import doubts_about
 from ...model.weights.linear_layers import find_products
 from ...model.weights.own_parameters import with_own_parameters
 from ...model.weights.ties import find_tied_copies
-from ...runtime.cuda import CUDA
-from ...runtime.providers import Provider
 from ..traced import trace
 from ..transforms import reverse
 from .outputs import what_outputs_hold
@@ -98,9 +97,9 @@ def _differentiated(model: Model, wrt: list[str] | None) -> dict[str, Any]:
         ]
         try:
             built = reverse(
-                trace(model, wrt, "split", "gpu", stop_gradient=recorded),
+                trace(model, wrt, "split", CudaTarget.device, stop_gradient=recorded),
                 None,
-                provider=Provider(CUDA),
+                target=CudaTarget(),
             )
             found["cuda_fallbacks"] = [each._asdict() for each in cpu_fallbacks(built.model)]
         except NotDifferentiableError as error:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...autodiff.backward import Engine, check_ties
 from ...autodiff.noise import Noise
+from ...compile.targets import target_for
 from ...convert.exporter import Interface
 from ...errors import UsageError
 from ...graph.builder import Builder
@@ -21,7 +22,6 @@ from ...graph.names import Names
 from ...graph.types import FLOAT32, HALVES, INT64, Type, type_from_proto
 from ...graph.values import Tensor
 from ...model.networks import BoundNetwork, Network, master_dtype
-from ...runtime.providers import choose_provider
 from ..halves import Halves
 from .lone_networks import in_memory
 from .modes import switches_of
@@ -81,7 +81,7 @@ class CallableModel:
     def __init__(self, network: Network, outputs: list[str], settings: Settings) -> None:
         check_ties(settings.ties)
         self.network, self.outputs, self._settings = network, outputs, settings
-        self._provider = choose_provider(settings.provider, settings.tf32)
+        self._target = target_for(settings.provider, settings.tf32)
         self.dtype, self.switches = master_dtype([network]), switches_of(network)
         self.inputs = {x.name: _widened(type_from_proto(x.type)) for x in network.model.inputs}
         self.program = functools.lru_cache(_MOST_PROGRAMS)(self._program)
@@ -100,8 +100,8 @@ class CallableModel:
             raise UsageError(
                 f"{self.switches.obstacle}, so it cannot be in training mode: call eval()"
             )
-        op, provider = Builder(), self._provider
-        engine = Engine(op, self._settings.ties, provider.device)
+        op, target = Builder(), self._target
+        engine = Engine(op, self._settings.ties, target.device)
         key = op.placeholder(Type(INT64, ()))
         noise = Noise(op, 0, [key])
         network = replace(self.network, training_mode=self.switches.mode_for(function.training))
@@ -127,7 +127,7 @@ class CallableModel:
         names = Names()
         given = Interface({names.claim(x.name or "onnxgrad/argument"): x for x in arguments})
         gradients, threads, held = list(found.values()), self._settings.threads, bound.state
-        halves = Halves(op, given, results, seeds, gradients, provider, threads, weights=held)
+        halves = Halves(op, given, results, seeds, gradients, target, threads, weights=held)
         return Program(halves, list(given.inputs), floats, list(found), updates, noise.used)
 
 

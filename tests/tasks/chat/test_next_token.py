@@ -131,7 +131,7 @@ def test_a_long_batch_runs_in_parts_with_the_same_gradient(tmp_path, monkeypatch
     monkeypatch.setattr(
         GradientProgram, "run", lambda self, part, *a: rows.append(part.rows) or run(self, part, *a)
     )
-    monkeypatch.setattr("onnxgrad.engine.cutter.MOST_TOKENS_AT_ONCE", 24)
+    monkeypatch.setattr("onnxgrad.compile.cpu.target.CpuTarget.most_tokens", 24)
     folder = genai_folder(tmp_path / "model")
     trainer = Trainer(folder, "next_token", SGD(1.0), train=["wq", "head"])
     assert_step_follows_the_slope(
