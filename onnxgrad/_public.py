@@ -1,6 +1,7 @@
 """The names that `onnxgrad` exports. A released name is never removed."""
 
-from .data.images.options import Images
+from .data.examples import Examples
+from .data.readers import register
 from .engine.optim.optimizers import SGD, Adam, AdamW, RMSprop
 from .engine.optim.schedules import Schedule
 from .errors import (
@@ -22,6 +23,10 @@ from .loop.trainer import Trainer
 from .model.adapters.head import Head
 from .model.adapters.lora import LoRA
 from .objectives.named import Loss
+from .tasks.images.options import Images
+from .tasks.images.task import ImageReader
+
+register(ImageReader())
 
 __all__ = [
     "SGD",
@@ -29,6 +34,7 @@ __all__ = [
     "AdamW",
     "DataError",
     "Error",
+    "Examples",
     "Head",
     "Images",
     "LoRA",

@@ -15,7 +15,7 @@ from .trainer_flags import Names, Setup, flag, with_flags
 
 if TYPE_CHECKING:
     from ..model.language.layouts import Config
-    from ..tasks.chat.examples import Examples, Reader
+    from ..tasks.chat.examples import FileExamples, LineReader
 
 _USUAL_LENGTH = 1024
 _RATE_WITHOUT_LORA = 5e-5  # the usual 0.001 would wreck pretrained weights
@@ -152,8 +152,8 @@ def _reader(
     longest: int,
     has_encoder: bool,
     languages: tuple[str | None, str | None],
-) -> "Reader":
-    from ..tasks.chat.examples import Reader
+) -> "LineReader":
+    from ..tasks.chat.examples import LineReader
     from ..tasks.chat.tokenizer import Tokenizer
     from ..tasks.chat.translation import Languages, Tagging
 
@@ -164,10 +164,10 @@ def _reader(
             "this model takes no language tags, so --source-language and --target-language would"
             " have no effect: if it needs to be told, write that into each prompt"
         )
-    return Reader(tokenizer, config, longest, tagging)
+    return LineReader(tokenizer, config, longest, tagging)
 
 
-def _read_aloud(reader: "Reader", path: Path) -> "Examples":
+def _read_aloud(reader: "LineReader", path: Path) -> "FileExamples":
     from ..model.language.inputs import TOKENS
 
     examples, longest = reader.read(path), reader.longest
@@ -186,7 +186,11 @@ def _read_aloud(reader: "Reader", path: Path) -> "Examples":
 
 
 def _reach_untrained_tokens(
-    setup: TuningSetup, model: Path, reader: "Reader", examples: "Examples", checkpoint: Path | None
+    setup: TuningSetup,
+    model: Path,
+    reader: "LineReader",
+    examples: "FileExamples",
+    checkpoint: Path | None,
 ) -> None:
     """Give the output layer an adapter too, if it cannot tell a token of the answers from others."""
     from ..graph.names import quoted
@@ -216,7 +220,9 @@ def _reach_untrained_tokens(
     setup.lora = [*setup.lora, layer.weight]
 
 
-def _complete_folder(tuned: Path, source: Path, reader: "Reader", examples: "Examples") -> None:
+def _complete_folder(
+    tuned: Path, source: Path, reader: "LineReader", examples: "FileExamples"
+) -> None:
     from ..tasks.chat.runtime_files import needed_settings, replace_tokenizer, write_settings
 
     if not any(reader.tokenizer.folder.samefile(folder) for folder in (source, tuned)):

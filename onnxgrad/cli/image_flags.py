@@ -12,7 +12,7 @@ from ..errors import UsageError
 from .trainer_flags import flag
 
 if TYPE_CHECKING:
-    from ..data.images.options import Images
+    from ..tasks.images.options import Images
 
 _WITH_NUMBERS = ("--image-size", "--mean", "--std")
 
@@ -61,8 +61,8 @@ class ImageFlags:
         self, data: Path, validation: Path | None
     ) -> tuple["Images | Path", "Images | Path | None"]:
         """The data and the validation data, whose images get no flips or crops."""
-        from ..data.images.folders import is_image_folder
-        from ..data.images.options import Images
+        from ..tasks.images.folders import is_image_folder
+        from ..tasks.images.options import Images
 
         given = [name for name, value in vars(self).items() if _is_given(value)]
         if not given:

@@ -38,9 +38,9 @@ def train(
 
 def _rows(model: Path | dict[str, Path], data: Path, setup: Setup) -> int:
     from ..data.arrays import read_arrays
-    from ..data.images.folders import is_image_folder, list_images
     from ..files.reader import load
     from ..runtime.feeds import require_keys
+    from ..tasks.images.folders import is_image_folder, list_images
 
     if is_image_folder(data):
         return len(list_images(data, quiet=True).files)

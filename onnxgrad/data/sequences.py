@@ -1,4 +1,4 @@
-"""Examples of different lengths, and batches of them that need little padding."""
+"""Rows of tokens of different lengths, in batches that need little padding."""
 
 from __future__ import annotations
 
@@ -9,43 +9,44 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph.types import INT64, Array
+from ..rows.batches import Batch, BatchSpec, RowFinder, RowOrder
+from .examples import padded
+from .sources import Seed, Source, in_groups
 
 # Examples are sorted within pools of so many batches, so each epoch mixes them anew.
 _BATCHES_IN_A_POOL = 16
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(Source):
     examples: Sequence[Mapping[str, Array]]  # each array is one row
     padding: Mapping[str, int]  # by key
     mark: int  # what tells these examples from others
 
-    def only(self, indices: Array) -> Sequences:
-        mark = zlib.crc32(indices.astype("<i8").tobytes(), self.mark)
-        return Sequences([self.examples[index] for index in indices], self.padding, mark)
+    def __len__(self) -> int:
+        return len(self.examples)
 
-    def groups(self, batch_size: int, shuffle: Sequence[int] | None) -> list[Array]:
-        """The examples of each batch. Without `shuffle`, they keep their order."""
-        count = len(self.examples)
+    def fingerprint(self, chosen: Array | None) -> list[int]:
+        return [
+            self.mark if chosen is None else zlib.crc32(chosen.astype("<i8").tobytes(), self.mark)
+        ]
+
+    def groups(self, rows: Array, size: int, shuffle: Seed) -> list[Array]:
         if shuffle is None:
-            return _cut(np.arange(count), batch_size)
-        random = np.random.RandomState(shuffle)
-        groups = []
-        for pool in _cut(random.permutation(count), batch_size * _BATCHES_IN_A_POOL):
+            return in_groups(rows, size)
+        random, groups = np.random.RandomState(shuffle), []
+        for pool in in_groups(rows[random.permutation(len(rows))], size * _BATCHES_IN_A_POOL):
             lengths = [sum(map(len, self.examples[index].values())) for index in pool]
-            groups += _cut(pool[np.argsort(lengths, kind="stable")], batch_size)
+            groups += in_groups(pool[np.argsort(lengths, kind="stable")], size)
         return [groups[index] for index in random.permutation(len(groups))]
 
-    def batch(self, indices: Array) -> dict[str, Array]:
-        """Padded on the right."""
-        batch = {}
-        for key, padding in self.padding.items():
-            rows = [self.examples[index][key] for index in indices]
-            batch[key] = np.full((len(rows), max(map(len, rows))), padding, INT64)
-            for place, row in zip(batch[key], rows, strict=True):
-                place[: len(row)] = row
-        return batch
+    def batch(self, indices: Array, noise: Seed = None) -> Batch:
+        return {
+            key: padded(key, [self.examples[k][key][None] for k in indices], value).astype(INT64)
+            for key, value in self.padding.items()
+        }
 
-
-def _cut(indices: Array, size: int) -> list[Array]:
-    return [indices[start : start + size] for start in range(0, len(indices), size)]
+    def check(self, spec: BatchSpec, find_rows: RowFinder, batch_size: int) -> RowOrder:
+        for example in self.examples:
+            spec.check_labels(example)
+        return super().check(spec, find_rows, batch_size)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..data.datasets import Dataset, RowOrder
 from ..errors import DataError, Error, UsageError, notify
 from ..graph.types import Array
 from ..model.opened import ALONE
 from ..objectives.attacher import Target
 from ..objectives.objective import LOSS
-from ..rows.batches import Batch, BatchSpec, RowAxis
+from ..rows.batches import Batch, BatchSpec, RowAxis, RowOrder
 from ..rows.parts import Part, parts_of
 from ..rows.tracker import Meeting, Trouble
 from .ranks import Group
@@ -211,28 +210,27 @@ class Cutter:
                 " memory is short. To average them all the same, use gradients and apply_gradients"
             )
 
-    def for_training(self, dataset: Dataset) -> Dataset:
-        """Batch statistics may need more than the one row that is left for the last batch."""
-        has_statistics = any(network.statistics for network in self._step.networks.values())
-        if not has_statistics or self.spec.fixed_rows or not dataset.ends_in_lone_row:
-            return dataset
-        last = self.spec.conformed(next(dataset.batches(skip=(dataset.length or 1) - 1)))
+    def takes_lone_row(self, given: Any) -> bool:
+        """Batch statistics may need more than one row."""
+        if self.spec.fixed_rows:
+            return True
+        shapes = {name: x.shape for name, x in self.spec.conformed(given).items()}
         try:
-            StepGraph(self._step, {name: x.shape for name, x in last.items()}, plain=True)
+            StepGraph(self._step, shapes, plain=True)
         except DataError:
-            return dataset.without_lone_row()
-        return dataset
+            return False
+        return True
 
-    def for_evaluation(self, dataset: Dataset) -> Dataset:
-        """Rows that meet go in one batch, since the figures would depend on how they are cut."""
-        spec, rows = self.spec, dataset.rows or 0
+    def needs_all_rows(self, first_batch: Callable[[], Any], rows: int) -> bool:
+        """Whether the figures of so many rows would depend on how they are cut into batches."""
+        spec = self.spec
         is_proved = self._step.objective.built_in and not self._trouble and not self._may_hold_sums
-        if (dataset.length or 0) < 2 or not rows or spec.fixed_rows or is_proved:
-            return dataset
-        batch = spec.conformed(next(dataset.batches()))
+        if spec.fixed_rows or is_proved:
+            return False
+        batch = spec.conformed(first_batch())
         trouble = self.cut_of(batch, training=False).trouble
         if trouble is None or trouble.kind is Meeting.UNKNOWN or self._has_fixed_size:
-            return dataset
+            return False
         values = sum(
             x.size * (1 if x.dtype.kind == "f" or x.ndim < 2 else _VALUES_OF_A_TOKEN)
             for x in batch.values()
@@ -243,7 +241,7 @@ class Cutter:
                 f"the figures of these {rows} rows would depend on the batch size, since {trouble},"
                 " and they are too many for one run: pass a list of ready batches, or fewer rows"
             )
-        return dataset.in_batches_of(rows)
+        return True
 
     def cut_of(self, batch: Batch, training: bool = True) -> Cut:
         self.find_rows(batch)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,11 @@ import numpy as np
 from ..autodiff.backward import Engine
 from ..compile.target import Purpose
 from ..convert.exporter import interface_of
-from ..data.datasets import Dataset, RowOrder
 from ..errors import DataError
 from ..graph.builder import Builder
 from ..graph.types import Array
 from ..model.networks import BoundNetwork, Network, as_declared
-from ..rows.batches import Batch, BatchSpec, RowAxis
+from ..rows.batches import Batch, BatchSpec, RowAxis, RowOrder
 from ..rows.parts import parts_of
 from ..rows.tracker import Meeting
 from ..runtime.feeds import conformed
@@ -64,13 +63,9 @@ class Predictor:
         views = state.inputs()
         self._binding = self._session.bind({n: views[n] for n in self._own}, {}) if plain else None
 
-    def run(self, inputs: Any, batch_size: int | None) -> dict[str, Array]:
+    def run(self, batches: Iterable[Any]) -> dict[str, Array]:
         spec, results = self.spec, []
-        for given in (
-            [inputs]
-            if batch_size is None
-            else Dataset(inputs, spec, batch_size, self._find_rows).batches()
-        ):
+        for given in batches:
             batch = spec.conformed(given)
             if not spec.fits_whole(batch):
                 self._check_cutting(batch)
@@ -83,7 +78,7 @@ class Predictor:
             return results[0]
         return {name: self._joined(name, [each[name] for each in results]) for name in results[0]}
 
-    def _find_rows(self, arrays: Mapping[str, Array]) -> RowOrder:
+    def find_rows(self, arrays: Mapping[str, Array]) -> RowOrder:
         if self._rows is None and self.spec.with_rows:
             shapes = {name: array.shape for name, array in arrays.items()}
             layout, self._rows = choose_axes(
@@ -97,7 +92,7 @@ class Predictor:
         return order_of(self._rows.trouble if self._rows else None)
 
     def _check_cutting(self, batch: Batch) -> None:
-        self._find_rows(batch)
+        self.find_rows(batch)
         self.spec.check_rows(batch)
         spec, rows = self.spec, self._rows
         if not (rows and (trouble := rows.trouble)) or spec.fits_whole(batch):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from ..data.datasets import RowOrder
 from ..graph.types import Type
 from ..model.networks import Network
-from ..rows.batches import BatchSpec, RowAxis
+from ..rows.batches import BatchSpec, RowAxis, RowOrder
 from ..rows.tracker import Meeting, Trouble
 from .row_proofs import ModelRows, RowLayout, rows_in_model, rows_of_one
 from .step import Shapes

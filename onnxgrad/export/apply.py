@@ -12,6 +12,7 @@ import numpy as np
 
 from ..engine.optim.optimizers import SLOT_NAMES
 from ..errors import DataError, UsageError, notify
+from ..files.migrations import upgraded
 from ..files.model import Model
 from ..files.reader import ModelLike, PathLike
 from ..files.tensor_files import check_format, read_tensors
@@ -25,11 +26,11 @@ from ..model.opened import (
     Opened,
     Trained,
     by_key,
-    holds_weights_by_values,
     own_values,
     prefix_of,
     save_all,
 )
+from ..model.stated import Opening
 from ..model.weights.defaults import find_weights
 from ..model.weights.grids import find_grids
 from ..model.weights.ties import find_tied_copies, with_tied_copies
@@ -59,7 +60,7 @@ def apply_state(model: ModelsLike, state: PathLike, output: PathLike) -> None:
     tensors, about = read_tensors(path)
     if os.path.exists(output) and path.samefile(output):
         raise UsageError(f"the output {output} is one of the input files: choose another path")
-    about = about or _manifest_for(path, tensors)
+    about = about or upgraded(tensors, _manifest_for(path, tensors))[1]
     if about.get("kind") == "checkpoint":
         tensors = _values_in_checkpoint(tensors, about, path)
     trained = about.get("model")
@@ -79,7 +80,7 @@ def _values_in_checkpoint(
     for section in ("resting/", "weights/", "statistics/", "best/"):
         values |= {k.removeprefix(section): x for k, x in tensors.items() if k.startswith(section)}
     if any(key.startswith("best/") for key in tensors):
-        notify(f"applying the best epoch that {path} has kept, {about['position']['best_epoch']}")
+        notify(f"applying the best epoch that {path} has kept, {about['progress']['best_epoch']}")
     return values
 
 
@@ -90,7 +91,8 @@ def _applied(
         return about[entry][key] if key and entry in about else about.get(entry)
 
     recipe = own("adaptation") or {}
-    source = Opened.of(model, bool(recipe.get(LANGUAGE)), holds_weights_by_values(about))
+    opening = Opening(**about.get("opening", {}))
+    source = Opened.of(model, bool(recipe.get(LANGUAGE)), opening.joins_by_values)
     if own("model") not in (None, source.fingerprint):
         raise DataError(f"{path} was trained from a different model" + (key and f" than '{key}'"))
     adapted, given = adapt_again(source.model, recipe), own_values(key, tensors)

@@ -15,10 +15,11 @@ import safetensors.numpy
 
 from ..errors import DataError, RunError
 from ..graph.types import Array, code_of
+from .migrations import upgraded
 from .model import Model
 from .writer import written_aside
 
-FORMAT = 1
+FORMAT, CHECKPOINT_FORMAT = 1, 2  # of an export, which clients read too, and of a checkpoint
 _KEY = "onnxgrad"
 _CHECKSUM, _CLIENT_CHECKSUM = "checksum", "crc32"
 
@@ -50,7 +51,7 @@ def write_tensors(
     arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
     about = {"format": FORMAT, **about}
     about |= {_CHECKSUM: _checksum(arrays, about)} if sealed else {}
-    metadata = {"format": str(FORMAT), _KEY: as_json(about)}
+    metadata = {"format": str(about["format"]), _KEY: as_json(about)}
     with written_aside(path) as aside:
         try:
             safetensors.numpy.save_file(arrays, aside, metadata)
@@ -72,13 +73,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
         _CLIENT_CHECKSUM in metadata and metadata[_CLIENT_CHECKSUM] != _client_checksum(tensors)
     ):
         raise DataError(f"{path} is damaged: its contents do not match its checksum")
-    return tensors, about
+    return upgraded(tensors, about)
 
 
 def check_format(about: Any, path: Path) -> None:
     version = about.get("format", FORMAT) if isinstance(about, dict) else None
-    if version != FORMAT:
-        raise DataError(f"{path} has format {version}, not {FORMAT}: upgrade onnxgrad to read it")
+    latest = CHECKPOINT_FORMAT if version and about.get("kind") == "checkpoint" else FORMAT
+    if version not in range(1, latest + 1):
+        raise DataError(f"{path} has format {version}, not {latest}: upgrade onnxgrad to read it")
 
 
 def fingerprint(model: Model) -> str:

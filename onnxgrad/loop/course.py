@@ -1,4 +1,4 @@
-"""Whether a call of `fit` is the same run as an earlier one, and so goes on where that stopped."""
+"""Whether a call of `fit` is the same run as a checkpoint's, and so goes on where that stopped."""
 
 from __future__ import annotations
 
@@ -6,53 +6,64 @@ import json
 from typing import Any, NamedTuple
 
 from ..data.datasets import Dataset
+from ..engine.runner import Runner
 from ..errors import DataError, notify
 from ..files.tensor_files import as_json
+from ..objectives.fingerprints import are_alike
 from .checkpoints import Checkpoint
-from .history import Position
+from .plans import Plan
+from .progress import Progress
+from .stages import Stages
 
 
 class Course(NamedTuple):
     order: list[Any]  # what the order of an epoch's batches depends on
     run: dict[str, Any]  # the loss and the data
+    graph: list[int]  # a fingerprint of what the user's own code was traced to
 
     @staticmethod
-    def of(goal: object, dataset: Dataset, batch_size: int, shuffle: bool) -> Course:
-        own = [dataset.rows, batch_size, shuffle], {"losses": goal, "data": dataset.mark}
+    def of(runner: Runner, dataset: Dataset, plan: Plan) -> Course:
+        order = [dataset.rows, plan.batch_size, plan.shuffle]
+        own = order, {"losses": runner.goal, "data": dataset.fingerprint}, runner.graph_mark
         return Course(*json.loads(as_json(own)))  # as it reads back from a checkpoint
 
-    def _differences(self, position: Position) -> str:
-        earlier = position.run or {}
-        return " and ".join(key for key, value in earlier.items() if self.run.get(key) != value)
+    def has_graph_of(self, progress: Progress, call: int | None) -> bool:
+        return are_alike(self.graph, progress.graphs.get(str(call), []))
 
-    def check_resumable(self, checkpoint: Checkpoint, epochs: int) -> None:
-        """Refuse a checkpoint that would swallow this run, or part of its first epoch."""
-        position, path = checkpoint.position, checkpoint.path
-        other = self._differences(position)
-        if position.batch and position.order != self.order:
+    def _differences(self, progress: Progress) -> str:
+        other = {key for key, value in (progress.run or {}).items() if self.run.get(key) != value}
+        other |= set() if self.has_graph_of(progress, progress.call) else {"losses"}
+        return " and ".join(sorted(other, reverse=True))
+
+    def check_resumable(self, checkpoint: Checkpoint, epochs: int, is_own: bool) -> None:
+        """A trainer may go on from its own checkpoint in another way, but only between epochs."""
+        progress, path = checkpoint.progress, checkpoint.path
+        other = self._differences(progress)
+        if progress.batch and progress.order != self.order:
             raise DataError(
                 "the unfinished epoch cannot resume: its rows, batch size and shuffling were"
-                f" {position.order}, and are now {self.order}"
+                f" {progress.order}, and are now {self.order}"
             )
-        if other and (position.batch or position.epoch >= epochs):
+        if other and (progress.batch or progress.epoch >= epochs or not is_own):
             raise DataError(
                 f"{path} belongs to a run with other {other}, so this one cannot resume from it:"
-                " name another file, and use load_checkpoint to start from its weights"
+                " name another file as `checkpoint` (--checkpoint). To start from its weights on"
+                " purpose, first call load_checkpoint, or train the model that `onnxgrad apply`"
+                " writes from it"
             )
-        if other:
-            notify(f"the first {position.epoch} epochs in {path} were trained with other {other}")
-        elif position.epoch >= epochs > 0:
-            notify(f"{path} has already trained {position.epoch} epochs, so nothing is left to do")
+        if progress.epoch >= epochs > 0:
+            notify(f"{path} has already trained {progress.epoch} epochs, so nothing is left to do")
 
-    def take_up(self, position: Position, dataset: Dataset) -> None:
+    def take_up(self, stages: Stages, dataset: Dataset, call: int) -> None:
         """An unfinished epoch goes on only with the same batches. A used iterator has lost some."""
-        same_source = position.source is None or (
-            position.source is dataset.source and dataset.repeatable
+        progress, earlier = stages.progress, stages.ready_batches
+        is_same = (
+            dataset.rows or earlier is None or (earlier is dataset.ready and dataset.repeatable)
         )
-        if (
-            position.order != self.order
-            or self._differences(position)
-            or not (dataset.rows or same_source)
-        ):
-            position.start_epoch()
-        position.order, position.run, position.source = self.order, self.run, dataset.source
+        if progress.order != self.order or self._differences(progress) or not is_same:
+            progress.start_epoch()
+        if progress.call not in progress.finished:
+            progress.graphs.pop(str(progress.call), None)
+        progress.order, progress.run, progress.call = self.order, self.run, call
+        progress.graphs |= {str(call): self.graph} if self.graph else {}
+        stages.ready_batches = dataset.ready

@@ -2,62 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..errors import UsageError
 from ..files.reader import PathLike
 from ..files.writer import check_writable, written_aside
-from ..objectives.objective import LOSS
+from ..graph.types import Array
 
 
-@dataclass
-class Position:
-    """How far `fit` has come."""
+class Epochs:
+    """The figures of each finished epoch as a table, which a checkpoint writes as it is."""
 
-    epoch: int = 0  # finished epochs
-    batch: int = 0  # finished batches of the next one
-    loss_sum: float = 0.0
-    rows: int = 0
-    order: list[Any] | None = None  # what the order of that epoch's batches depends on
-    metric_sums: dict[str, float] = field(default_factory=dict)
-    run: dict[str, Any] | None = None  # the loss and the data of the latest `fit`
-    mass: float | None = None  # what its losses weigh together. None: as much as its rows
-    stage: int = 0  # how often the trained weights had been chosen anew
-    watched: list[Any] | None = None  # what the validation losses below were measured on
-    best_epoch: int = 0
-    best_loss: float | None = None
-    first_epoch: int = 0  # from which the best one is sought
-    call: int | None = None  # a mark of the latest call of `fit`
-    finished: list[int] = field(default_factory=list)  # those of the calls that came to their end
-    # What each call of `fit` with a checkpoint recorded of its data, by its `epochs`.
-    metadata_by_epochs: dict[str, dict[str, str]] = field(default_factory=dict)
-    log_size: int | None = None  # the bytes in the log by then
-    source: object = None  # its ready batches, which a checkpoint cannot hold
+    TENSORS = ("values", "present")
 
-    def start_epoch(self) -> None:
-        self.batch, self.rows, self.loss_sum, self.metric_sums = 0, 0, 0.0, {}
-        self.mass = None
+    def __init__(self, names: Sequence[str] = (), *tensors: Array) -> None:
+        self.names = list(names)
+        self._values: Array = tensors[0] if tensors else np.zeros((0, 0))
+        self._present: Array = tensors[1] if tensors else np.zeros((0, 0), bool)
+        self._count = len(self._values)
 
-    def add_batch(self, figures: Mapping[str, float], rows: int, mass: float) -> None:
-        self.mass = (self.rows if self.mass is None else self.mass) + mass
-        self.rows, self.batch = self.rows + rows, self.batch + 1
-        for name, value in figures.items():
-            if name == LOSS:
-                self.loss_sum += value * mass
-            else:
-                self.metric_sums[name] = self.metric_sums.get(name, 0) + value * rows
+    def __len__(self) -> int:
+        return self._count
 
     @property
-    def means(self) -> dict[str, float]:
-        """Of the loss and the metrics, in this epoch so far."""
-        mass = self.rows if self.mass is None else self.mass
-        metrics = {name: total / self.rows for name, total in self.metric_sums.items()}
-        return {LOSS: self.loss_sum / mass if mass else 0.0, **metrics}
+    def tensors(self) -> dict[str, Array]:
+        return {"values": self._values[: len(self)], "present": self._present[: len(self)]}
 
-    def forget_best(self) -> None:
-        self.first_epoch, self.best_epoch, self.best_loss = self.epoch, self.epoch, None
+    def append(self, figures: Mapping[str, float]) -> None:
+        self.names += [name for name in figures if name not in self.names]
+        rows, columns = self._values.shape
+        room = (0, rows + 1 if len(self) == rows else 0), (0, len(self.names) - columns)
+        if np.any(room):
+            self._values, self._present = np.pad(self._values, room), np.pad(self._present, room)
+        self._values[len(self)] = [figures.get(name, 0) for name in self.names]
+        self._present[len(self)] = [name in figures for name in self.names]
+        self._count += 1
+
+    def since(self, first: int) -> History:
+        """The entries after so many epochs."""
+        rows = zip(*(x[first:].tolist() for x in self.tensors.values()), strict=True)
+        return History(
+            {"epoch": epoch} | {n: x for n, x, has in zip(self.names, *row, strict=True) if has}
+            for epoch, row in enumerate(rows, first + 1)
+        )
 
 
 class History(list[dict[str, float]]):

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ..errors import UsageError, notify
 from ..files.outputs import real
 from ..files.reader import PathLike
-from .history import Position
+from .progress import Progress
 
 Callback: TypeAlias = Callable[[dict[str, float]], object]
 
@@ -54,6 +54,6 @@ class Plan:
         if self.checkpoint is None and every is not None:
             notify("checkpoint_every has no effect without a checkpoint to write")
 
-    def is_out_of_patience(self, position: Position) -> bool:
-        waited = position.epoch - max(position.best_epoch, position.first_epoch)
+    def is_out_of_patience(self, progress: Progress) -> bool:
+        waited = progress.epoch - max(progress.best_epoch, progress.first_epoch)
         return self.patience is not None and waited >= max(self.patience, 1)

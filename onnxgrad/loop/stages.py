@@ -1,7 +1,8 @@
-"""Changing which weights train. Each choice makes a new run, which takes over from the last."""
+"""What a trainer holds between calls, and the change from one choice of weights to the next."""
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,188 +11,178 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.runner import Runner
 from ..errors import UsageError, notify
 from ..files.outputs import real
+from ..files.reader import PathLike
 from ..files.tensor_files import as_json
 from ..graph.names import Patterns, as_list
 from ..graph.types import Array
-from ..model.adapters.head import PlacedHead
-from ..model.models import FIRST_RULES, SECOND_RULES, Models
-from ..model.opened import ALONE, holds_weights_by_values
+from ..model.stated import Stated
 from ..model.weights.ties import with_tied_copies
-from .checkpoints import RESTING, Checkpoint
-from .run import Run
+from .checkpoints import BEST, RESTING, Checkpoint, write_checkpoint
+from .progress import Progress
 
 
 class Stages:
-    """Holds the current run. A call that fails leaves that as it was."""
+    """Each choice of weights has its own runner. A call that fails leaves all as it was."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.progress = runner, Progress()
+        self.resting: dict[str, Array] = {}  # the values of weights that trained and are frozen now
+        self.best: dict[str, Array] = {}  # those of the best epoch, while `fit` keeps them
         self.is_fitting = False
+        self.ready_batches: object = None  # of an unfinished epoch. A checkpoint cannot hold them
         # What this program has chosen outside `fit`. A checkpoint that has them all is ahead of it.
         self.asked: list[int] = []
         self._latest: dict[str, Any] = {}
-        self._end_of_fit: tuple[object, object] | None = None  # the checkpoint's place, and `_now`
+        self._overtaken: tuple[Path, object] | None = None
+        self._own: tuple[object, object] | None = None  # see `note_as_own`
 
     def choose(self, train: Patterns | None, freeze: Patterns | None) -> None:
-        if self.is_fitting and self.run.settings.group.size > 1:
+        if self.is_fitting and self.runner.settings.group.size > 1:
             raise UsageError("callbacks run on one rank only: call set_trainable between two fits")
         given = {"train": train, "freeze": freeze}
         request: dict[str, Any] = {k: None if x is None else as_list(x) for k, x in given.items()}
-        request |= {"exactly": None, "quantized": True}  # a checkpoint may have set these
         self._choose(request)
         if self.is_fitting:
-            self.run.position.stage = len(self.run.choices)
+            self.progress.stage = len(self.progress.choices)
         else:
-            self.asked.append(self.run.choices[-1])
+            self.asked.append(self.progress.choices[-1])
             self._latest = request
 
     def _choose(self, request: Mapping[str, Any]) -> None:
-        old = self.run
-        new = self._successor(self._changed_values(), request)
-        if len(set(old.settings.group.gather(_mark_of(request)))) > 1:
+        mark = zlib.crc32(as_json([request["train"], request["freeze"]]).encode())
+        stated = self.runner.models.request.stated
+        values = self._changed_values()
+        new = self._successor(
+            values, stated=stated and replace(stated, is_superseded=True), **request
+        )
+        if len(set(new.settings.group.gather(mark))) > 1:
             raise UsageError("all ranks must call set_trainable with the same weights")
-        if old.best:  # a weight that starts now was as it is now in the best epoch
-            new.best = {name: np.array(x) for name, x in new.state.values().items()} | old.best
-        new.choices = [*old.choices, _mark_of(request)]
-        self.run = new
+        if self.best:  # a weight that starts now was as it is now in the best epoch
+            self.best = {name: np.array(x) for name, x in new.state.values().items()} | self.best
+        self.progress.choices.append(mark)
+        self._go_on_with(new, values)
 
     def _changed_values(self) -> dict[str, Array]:
         """All that may differ from the files."""
-        run, state = self.run, self.run.state
-        run.check_weights()
+        runner, state = self.runner, self.runner.state
+        runner.check_weights()
         is_changed = state.batches or state.assignments
-        return run.resting | (
-            with_tied_copies(state.values(), run.models.tied) if is_changed else {}
+        return self.resting | (
+            with_tied_copies(state.values(), runner.models.tied) if is_changed else {}
         )
 
-    def _successor(self, values: Mapping[str, Array], request: Mapping[str, Any]) -> Run:
-        old = self.run
-        new = Run(old.models.again(values, **request), old.settings, old.state.seed, quiet=True)
+    def _successor(self, values: Mapping[str, Array], **changes: Any) -> Runner:
+        old = self.runner
+        new = Runner(old.models.again(values, **changes), old.settings, old.state.seed, quiet=True)
         new.state.set_values(values)  # the files' own types may be narrower
         new.state.go_on_from(old.state)
         new.state.assignments = int(bool(values))
-        new.start(like=old)
-        new.position, new.history, new.metadata = old.position, old.history, old.metadata
-        new.choices, new.resting = old.choices, _left_out(new, values)
-        return new
+        return new.start(like=old)
+
+    def _go_on_with(self, runner: Runner, values: Mapping[str, Array]) -> None:
+        held = {*runner.state.values(), *runner.models.tied}
+        self.resting = {
+            name: np.array(x, order="C") for name, x in values.items() if name not in held
+        }
+        self.runner = runner
 
     def go_back_to_best(self) -> None:
         """The optimizer's state stays that of the last epoch."""
-        run, best = self.run, self.run.best
-        if best.keys() <= run.state.values().keys():
-            run.state.set_values(best)
-        else:
-            values = self._changed_values() | with_tied_copies(best, run.models.all_tied)
-            self.run = self._successor(values, {})
-        self.run.best = {}
+        state, best = self.runner.state, self.best
+        state.set_values(best)
+        if not best.keys() <= state.values().keys():
+            values = self._changed_values() | with_tied_copies(best, self.runner.models.all_tied)
+            self._go_on_with(self._successor(values), values)
+        self.best = {}
+
+    def save(self, path: Path) -> None:
+        write_checkpoint(path, self.runner, self.progress, {RESTING: self.resting, BEST: self.best})
+
+    def may_write(self, path: PathLike) -> bool:
+        """A program that runs again must not put a later stage's weights in an earlier one's file."""
+        if self._overtaken is None or self._overtaken[1] != self._now:
+            return True
+        cause = f"{self._overtaken[0]} has gone past this call of `fit`, and holds later weights"
+        if not os.path.exists(path):
+            raise UsageError(
+                f"cannot write {path}, since {cause}: train again with another checkpoint, or call"
+                " load_checkpoint to take the later weights on purpose"
+            )
+        notify(f"{path} stays as it is, since {cause}")
+        return False
+
+    def note_as_overtaken(self, path: Path | None) -> None:
+        """The trainer took its state from `path`, which is of a later call of `fit`."""
+        self._overtaken = None if path is None else (path, self._now)
 
     @property
     def _now(self) -> object:
-        return len(self.asked), self.run.state.batches, self.run.state.assignments
+        return len(self.asked), self.runner.state.batches, self.runner.state.assignments
 
-    def note_end_of_fit(self, path: Path | None) -> None:
-        """`path` is a checkpoint that stands where that call ended."""
-        place = self.run.state.batches, self.run.position.epoch
-        self._end_of_fit = None if path is None else ((real(path), *place), self._now)
+    def note_as_own(self, path: Path | None) -> None:
+        """`path` is a checkpoint that stands just where this trainer does."""
+        place = self.runner.state.batches, self.progress.epoch
+        self._own = None if path is None else ((real(path), *place), self._now)
+
+    def owns(self, checkpoint: Checkpoint) -> bool:
+        """Whether this trainer has left the checkpoint, or has loaded it on purpose."""
+        place = real(checkpoint.path), checkpoint.batches, checkpoint.progress.epoch
+        return self._own is not None and self._own[0] == place
 
     def has_moved_on_from(self, checkpoint: Checkpoint) -> bool:
-        """Whether the program has changed the run since a `fit` that left this checkpoint."""
-        place = real(checkpoint.path), checkpoint.batches, checkpoint.position.epoch
-        ended = self._end_of_fit
-        return ended is not None and ended[0] == place and ended[1] != self._now
+        """Whether the program has changed the trainer since then."""
+        return self.owns(checkpoint) and self._own is not None and self._own[1] != self._now
 
     def load(self, checkpoint: Checkpoint) -> None:
         if self.is_fitting:
             raise UsageError("a callback cannot load a checkpoint while `fit` runs")
         self._load(checkpoint)
-        self.asked, self._latest = checkpoint.choices, {}
-        self._end_of_fit = None
+        self.asked, self._latest = list(self.progress.choices), {}
+        self.note_as_own(checkpoint.path)
 
     def is_ahead_of(self, checkpoint: Checkpoint) -> bool:
         """Whether this program has made a choice that the checkpoint's run had not come to."""
-        remaining = iter(checkpoint.choices)
+        remaining = iter(checkpoint.progress.choices)
         return bool(self._latest) and not all(mark in remaining for mark in self.asked)
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Like `load`, but a newer choice of weights stays in force."""
+        is_ahead = self.is_ahead_of(checkpoint)
         self._load(checkpoint)
-        if self.is_ahead_of(checkpoint):
-            if self.run.best:  # as the `fit` before that choice had left it
+        if is_ahead:
+            if self.best:  # as the `fit` before that choice had left it
                 self.go_back_to_best()
             self._choose(self._latest)
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        old, resting = self.run, checkpoint.section(RESTING)
-        checkpoint.check_model(old.origin)
-        if old.state.seed not in (0, checkpoint.seed):
+        runner, resting = self.runner, checkpoint.section(RESTING)
+        checkpoint.check_model(runner.origin)
+        if runner.state.seed not in (0, checkpoint.seed):
             notify(f"{checkpoint.path} goes on with its own random seed, {checkpoint.seed}")
-        new = old
-        if changes := _needed_for(old, checkpoint):
-            models = old.models.again(resting, **changes)
-            new = Run(models, old.settings, old.state.seed, quiet=True).start(like=old)
-        new.restore(checkpoint)
-        new.resting, self.run = resting, new
-
-
-def _needed_for(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
-    """How the models have to be made, for a run to go on with the weights that it had."""
-    models, about = run.models, checkpoint.about
-    changes: dict[str, Any] = {}
-    rules, accumulates = (
-        about.get("rules", FIRST_RULES),
-        run.settings.accumulate > 1 or checkpoint.pending,
-    )
-    if rules in models.differs_by or (accumulates and rules < models.request.rules):
-        changes["rules"] = max(rules, SECOND_RULES) if models.folders else rules
-    if (head := _head_as_placed(models, about["adaptation"])) is not None:
-        changes["head"] = head
-    if "choices" not in about and any(network.grids for network in models.networks.values()):
-        changes["quantized"] = False
-    if (by_values := holds_weights_by_values(about)) != holds_weights_by_values(run.origin):
-        changes["by_values"] = by_values
-    weights = checkpoint.section("weights").keys()
-    is_same = weights == run.state.layout.shapes.keys() and _are_equal(
-        run.resting, checkpoint.section(RESTING)
-    )
-    reaches_more = run.stepper and not run.state.layout.shapes.keys().isdisjoint(
-        about.get("unreached", ())
-    )
-    if (
-        run.choices or checkpoint.choices or (reaches_more and rules < models.request.rules)
-    ) and not is_same:
-        changes["exactly"] = list(weights)
-    return changes
-
-
-def _head_as_placed(models: Models, adaptation: Mapping[str, Any]) -> PlacedHead | None:
-    """The checkpoint's head, if it is the one that was asked for and was put in another place."""
-    asked = models.request.head
-    for key, own in models.adapted.items():
-        ours, theirs = (
-            own.recipe["head"],
-            (adaptation.get(key) or {} if key else adaptation).get("head"),
-        )
-        if asked and ours and theirs and ours != theirs and not asked.replace:
-            head = PlacedHead(**theirs)
-            same = (head.outputs, head.mask) == (asked.outputs, asked.mask)
-            same &= head.replace or (
-                head.pooling == asked.pooling and head.on in (None, ours["on"])
+        if stated := self._to_open_again(checkpoint):
+            models = runner.models.again(resting, stated=stated)
+            runner = Runner(models, runner.settings, runner.state.seed, quiet=True).start(
+                like=runner
             )
-            if same:
-                return head if key == ALONE else replace(head, on=f"{key}/{head.on or ''}")
-    return None
+        checkpoint.restore(runner)
+        self.runner, self.progress = runner, checkpoint.progress
+        self.resting, self.best = resting, checkpoint.section(BEST)
+        self.ready_batches = self._overtaken = None
 
-
-def _are_equal(a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
-    return a.keys() == b.keys() and all(np.array_equal(a[name], b[name]) for name in a)
-
-
-def _left_out(run: Run, values: Mapping[str, Array]) -> dict[str, Array]:
-    held = {*run.state.layout.shapes, *run.state.statistics_layout.shapes, *run.models.tied}
-    return {name: np.array(x, order="C") for name, x in values.items() if name not in held}
-
-
-def _mark_of(request: Mapping[str, Any]) -> int:
-    return zlib.crc32(as_json([request["train"], request["freeze"]]).encode())
+    def _to_open_again(self, checkpoint: Checkpoint) -> Stated | None:
+        """What the checkpoint states of its models, unless the trainer's are just those."""
+        has_choices = bool(self.progress.choices or checkpoint.progress.choices)
+        stated = Stated.of(checkpoint.about, list(checkpoint.section("weights")), has_choices)
+        runner, theirs = self.runner, checkpoint.section(RESTING)
+        same_weights = set(stated.weights) == runner.state.layout.shapes.keys() and (
+            theirs.keys() == self.resting.keys()
+            and all(np.array_equal(x, self.resting[name]) for name, x in theirs.items())
+        )
+        if stated.opening != runner.models.opening or (
+            not same_weights and (has_choices or stated.opening.is_earlier)
+        ):
+            return stated
+        return None

@@ -17,6 +17,7 @@ from ..engine.optim.optimizers import AdamW, Optimizer, optimizer_named
 from ..engine.optim.update import Update
 from ..engine.profiles import Timing
 from ..engine.ranks import group_for
+from ..engine.runner import Runner, Settings
 from ..engine.step_profile import profile_step
 from ..errors import NonFiniteError, UsageError, notify
 from ..export.adapters import save_adapter
@@ -28,21 +29,22 @@ from ..graph.types import Array
 from ..model.adapters.head import Head
 from ..model.adapters.lora import LoRA
 from ..model.language.inputs import MASK, TOKENS
-from ..model.models import Models, Request
+from ..model.models import Models
 from ..model.opened import ALONE, ModelsLike, prefix_of, save_all
+from ..model.requests import Request
 from ..model.weights.detaches import StopGradient
 from ..model.weights.ties import with_tied_copies
 from ..objectives.named import LossLike, next_token_among
 from ..objectives.objective import ObjectiveFunction
 from ..runtime.sweeps import available_cores
 from .checkpoints import Checkpoint
-from .datasets import as_batches, checked_dataset, datasets_for_fit
+from .datasets import batches_to_predict, dataset_for, first_batch
 from .exclusive import Exclusive, exclusive
 from .exports import export_run
 from .fit import fit
 from .history import History
+from .metrics import Metric, check_metrics, figures_of
 from .plans import Callback, Plan
-from .run import Run, Settings
 from .stages import Stages
 
 
@@ -76,7 +78,10 @@ class Trainer(Exclusive):
         distributed: bool = False,
         objective: ObjectiveFunction | None = None,
         stop_gradient: StopGradient = None,
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
+        self._metrics = dict(metrics or {})
+        check_metrics(self._metrics, distributed)
         _check_options(clip_norm, accumulate, threads, random_seed, ties)
         _check_goal(model, loss, objective)
         if not isinstance(optimizer, Optimizer):
@@ -113,34 +118,33 @@ class Trainer(Exclusive):
             stop_gradient,
             next_token_among(loss) is not None,
         )
-        run = Run(Models.of(request), settings, int(random_seed))
-        if any(
-            other != (run.origin, random_seed) for other in group.gather((run.origin, random_seed))
-        ):
+        runner = Runner(Models.of(request), settings, int(random_seed))
+        own = runner.origin, random_seed
+        if any(other != own for other in group.gather(own)):
             raise UsageError("all ranks must have the same model, options and random_seed")
-        self._stages = Stages(run.start())
+        self._stages = Stages(runner.start())
 
     @property
-    def _run(self) -> Run:
-        return self._stages.run
+    def _runner(self) -> Runner:
+        return self._stages.runner
 
     @property
     @exclusive
     def weights(self) -> dict[str, Array]:
         """A copy of each trained weight, by its name in the file."""
-        state = self._run.state
+        state = self._runner.state
         try:
-            self._run.check_weights()
+            self._runner.check_weights()
         except NonFiniteError as error:  # they are still given, so that one can look at them
             notify(str(error))
-        values = with_tied_copies(state.layout.read(state.weights), self._run.models.tied)
+        values = with_tied_copies(state.layout.read(state.weights), self._runner.models.tied)
         return {name: np.array(array, order="C") for name, array in values.items()}
 
     @property
     @exclusive
     def statistics(self) -> dict[str, Array]:
         """A copy of each running statistic that training updates, such as BatchNormalization's."""
-        state = self._run.state
+        state = self._runner.state
         values = state.statistics_layout.read(state.statistics)
         return {name: np.array(array, order="C") for name, array in values.items()}
 
@@ -149,8 +153,8 @@ class Trainer(Exclusive):
         """Give other values to any of `weights` and `statistics`. The optimizer's state stays."""
         if not isinstance(values, Mapping):
             raise UsageError("set_weights takes a dict from names to arrays, like `weights`")
-        state = self._run.state
-        state.set_values(checked_weights(values, self._run.models, state.values()))
+        state = self._runner.state
+        state.set_values(checked_weights(values, self._runner.models, state.values()))
 
     @exclusive
     def set_trainable(self, train: Patterns | None = None, freeze: Patterns | None = None) -> None:
@@ -164,23 +168,23 @@ class Trainer(Exclusive):
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """What trains, without copying it. A tied pair is listed once."""
-        return dict(self._run.state.layout.shapes)
+        return dict(self._runner.state.layout.shapes)
 
     @property
     def history(self) -> History:
         """All epochs so far, those before a checkpoint included."""
-        return History(dict(entry) for entry in self._run.history)
+        return self._stages.progress.epochs.since(0)
 
     @property
     def best_epoch(self) -> int | None:
         """That with the lowest validation loss in the latest `fit`, if it had validation data."""
-        position = self._run.position
-        return None if position.best_loss is None else position.best_epoch
+        progress = self._stages.progress
+        return None if progress.best_loss is None else progress.best_epoch
 
     @exclusive
     def step(self, batch: Any) -> float:
         """Train on one batch, a dict of arrays. Returns the loss before."""
-        return self._run.stepper_for(batch).take(batch)
+        return self._runner.stepper_for(batch).take(batch)
 
     @exclusive
     def gradients(self, batch: Any, *, per_sample: bool = False) -> tuple[Any, dict[str, Array]]:
@@ -189,19 +193,19 @@ class Trainer(Exclusive):
         With `per_sample`, both have a first axis of rows, and are what each row would give alone.
         """
         if per_sample:
-            return self._run.per_sample(batch).run(batch)
-        stepper = self._run.stepper_for(batch)
-        return self._run.by_hand.gradients(stepper, batch)
+            return self._runner.per_sample(batch).run(batch)
+        stepper = self._runner.stepper_for(batch)
+        return self._runner.by_hand.gradients(stepper, batch)
 
     @exclusive
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
         """Clip these gradients and update with them, as `step` does with its own."""
-        run = self._run
-        if run.settings.accumulate > 1 or run.state.pending:
+        runner = self._runner
+        if runner.settings.accumulate > 1 or runner.state.pending:
             raise UsageError(
                 "apply_gradients updates at once: use accumulate=1, and add up gradients yourself"
             )
-        run.by_hand.apply(checked_gradients(gradients, run.models, run.state.layout))
+        runner.by_hand.apply(checked_gradients(gradients, runner.models, runner.state.layout))
 
     @exclusive
     def fit(
@@ -247,12 +251,13 @@ class Trainer(Exclusive):
             validation_split,
         )
         plan.check(has_validation=validation is not None)
-        return fit(self._stages, *datasets_for_fit(self._run, data, validation, plan), plan)
+        return fit(self._stages, data, validation, plan, self._metrics)
 
     @exclusive
     def evaluate(self, data: Any, batch_size: int = USUAL_BATCH_SIZE) -> dict[str, float]:
         """The mean `loss` with Dropout off, and the metrics or a classifier's `accuracy`."""
-        return self._run.evaluate(checked_dataset(self._run, data, batch_size))
+        dataset = dataset_for(self._runner, data, batch_size, self._stages.progress.metadata, True)
+        return figures_of(self._runner, dataset, self._metrics)
 
     @exclusive
     def predict(
@@ -268,14 +273,16 @@ class Trainer(Exclusive):
         Of a dict of models, the one whose key is `model` runs, or else all, with `<key>/` before
         each output's name. `outputs` picks other values by names or globs, inner ones too.
         """
-        keys = self._run.models.networks
+        keys = self._runner.models.networks
         if model is None and ALONE not in keys:
             if outputs is not None:
                 raise UsageError(f"say whose `outputs` they are, as in model='{next(iter(keys))}'")
             each = {key: self.predict(inputs, batch_size, model=key) for key in keys}
             return {prefix_of(key) + name: y for key in keys for name, y in each[key].items()}
-        predictor = self._run.predictor(model or ALONE, outputs)
-        return predictor.run(*as_batches(self._run, inputs, batch_size, model))
+        predictor = self._runner.predictor(model or ALONE, outputs)
+        return predictor.run(
+            batches_to_predict(self._stages, model or ALONE, predictor, inputs, batch_size)
+        )
 
     @exclusive
     def generate(
@@ -293,14 +300,13 @@ class Trainer(Exclusive):
             and given.setdefault(MASK, attention_mask) is not attention_mask
         ):
             raise UsageError(f"'{MASK}' was given twice")
-        return self._run.generator().run(given, max_new_tokens)
+        return self._runner.generator().run(given, max_new_tokens)
 
     @exclusive
     def profile(self, data: Any, batch_size: int | None = None) -> list[Timing]:
         """The time of one step by operator, on a batch or the first batch of a data set."""
-        data, batch_size = as_batches(self._run, data, batch_size)
-        given = data if batch_size is None else next(self._run.dataset(data, batch_size).batches())
-        stepper = self._run.stepper_for(given)
+        given = first_batch(self._stages, data, batch_size)
+        stepper = self._runner.stepper_for(given)
         return profile_step(stepper, stepper.spec.conformed(given))
 
     @exclusive
@@ -311,10 +317,12 @@ class Trainer(Exclusive):
         folder, which gets `<key>.onnx` or `<key>/` for each. With `inference`, the file has
         Dropout off and uses its running statistics, as `predict` does.
         """
-        self._run.check_weights()
-        if self._group.rank == 0:
-            models = self._run.models.with_trained(self._run.state.values())
-            models = {key: each.described(self._run.metadata) for key, each in models.items()}
+        self._runner.check_weights()
+        if self._stages.may_write(path) and self._group.rank == 0:
+            models = self._runner.models.with_trained(self._runner.state.values())
+            models = {
+                key: each.described(self._stages.progress.metadata) for key, each in models.items()
+            }
             save_all(
                 {k: m.changed(for_inference) if inference else m for k, m in models.items()}, path
             )
@@ -326,22 +334,22 @@ class Trainer(Exclusive):
         `base` gets the original model with inputs for them. With no adapter active, it answers
         as the original does.
         """
-        models = self._run.models
+        models = self._runner.models
         if ALONE not in models.adapted:
             raise UsageError("an adapter file serves one model: use `save` for a dict of them")
-        self._run.check_weights()
-        if self._group.rank == 0:
+        self._runner.check_weights()
+        if self._stages.may_write(path) and self._group.rank == 0:
             parts = (
                 models.adapted[ALONE],
                 models.folders.get(ALONE),
-                self._run.resting | self._run.state.values(),
+                self._stages.resting | self._runner.state.values(),
             )
             save_adapter(*parts, path, base)
 
     @exclusive
     def save_checkpoint(self, path: PathLike) -> None:
-        if self._group.rank == 0:
-            self._run.save_checkpoint(check_writable(path, self._run.models.files))
+        if self._stages.may_write(path) and self._group.rank == 0:
+            self._stages.save(check_writable(path, self._runner.models.files))
 
     @exclusive
     def load_checkpoint(self, path: PathLike) -> None:
@@ -357,7 +365,8 @@ class Trainer(Exclusive):
         `sample_weight` if `example` holds it. With `shared_weights`, the frozen weights lie once,
         in a data file that all three graphs name.
         """
-        export_run(self._run, Path(folder), example, shared_weights)
+        if self._stages.may_write(folder):
+            export_run(self._stages, Path(folder), example, shared_weights)
 
 
 def _check_options(

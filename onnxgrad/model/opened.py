@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import onnx
 
@@ -27,7 +27,6 @@ Value = TypeVar("Value")
 
 ALONE = ""  # the key of a model that is not in a dict
 LANGUAGE = "language"  # in a recipe: the model was opened as a language model
-CONFIGURED = "configured"  # in a recipe: see `Folder.is_configured`
 _FILE_NAME = re.compile(r"\w[\w.+-]*")
 
 
@@ -45,13 +44,6 @@ class Opened:
     @property
     def fingerprint(self) -> str:
         return self.folder.fingerprint if self.folder else fingerprint(self.model)
-
-
-def holds_weights_by_values(about: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint or an export needs its language models opened `by_values`."""
-    recipes = about.get("adaptation") or {}
-    each = recipes.values() if isinstance(about.get("model"), dict) else [recipes]
-    return any(x.get(LANGUAGE) for x in each) and not any(x.get(CONFIGURED) for x in each)
 
 
 def by_key(given: ModelsLike) -> dict[str, ModelLike]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import UsageError
@@ -28,26 +29,24 @@ def choose_weights(
     models: Mapping[str, Candidates],
     train: Patterns | None,
     freeze: Patterns | None,
-    exactly: Collection[str] | None = None,
-) -> dict[str, list[str]]:
-    """The weights to train, by each model's prefix and in its file's order.
-
-    A tied pair goes by the name of its table. A checkpoint names its weights `exactly`.
-    """
+) -> set[str]:
+    """The weights to train. A tied pair goes by the name of its table."""
     known: dict[str, str] = {}
     stored: dict[str, Stored] = {}
     weights: dict[str, Weight] = {}
     tables: dict[str, str] = {}
-    scales: dict[str, str] = {}  # of each quantized weight
+    quantized: set[str] = set()
     for prefix, (adapted, own, tied, grids, aliases) in models.items():
-        scales |= {prefix + name: prefix + grid.scale_name for name, grid in grids.items()}
+        quantized.update(prefix + name for name in grids)
         spelled = spellings(adapted.working.stored, aliases)
         known |= {prefix + text: prefix + name for text, name in spelled.items()}
         stored |= {prefix + name: data for name, data in adapted.working.stored.items()}
         weights |= {prefix + name: weight for name, weight in own.items()}
         tables |= {prefix + copy: prefix + table for copy, table in tied.items()}
     if train is not None:
-        chosen = {n for p in as_list(train) for n in _trainable(p, known, weights, scales, stored)}
+        chosen = {
+            n for p in as_list(train) for n in _trainable(p, known, weights, quantized, stored)
+        }
     elif any(each.adapted.adapters for each in models.values()):
         chosen = set()
     else:
@@ -57,17 +56,27 @@ def choose_weights(
     }
     frozen = set(select(freeze or (), known, "weight"))
     chosen, frozen = ({tables.get(name, name) for name in names} for names in (chosen, frozen))
-    chosen = chosen - frozen if exactly is None else set(exactly)
-    for name, scale in scales.items():
-        if name in chosen and scale in chosen:
-            raise UsageError(f"'{name}' and its scale '{scale}' cannot both train: choose one")
+    chosen -= frozen
     if not chosen:
         raise UsageError(
             "there is nothing to train: name weights with `train` or add LoRA or a head;"
             " `onnxgrad inspect` shows why each is left frozen"
         )
+    return chosen
+
+
+def check_quantized(chosen: Collection[str], models: Mapping[str, Candidates]) -> None:
+    for prefix, each in models.items():
+        for name, grid in each.grids.items():
+            if prefix + name in chosen and (scale := prefix + grid.scale_name) in chosen:
+                raise UsageError(
+                    f"'{prefix}{name}' and its scale '{scale}' cannot both train: choose one"
+                )
+
+
+def with_nothing_frozen(models: Mapping[str, Candidates]) -> dict[str, Candidates]:
     return {
-        prefix: [name for name in (*each.weights, *each.grids) if prefix + name in chosen]
+        prefix: each._replace(weights={n: replace(w, frozen=None) for n, w in each.weights.items()})
         for prefix, each in models.items()
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,17 @@ from ..objectives.row_weights import SAMPLE_WEIGHT
 from ..runtime.feeds import as_array, conform, fits, require_keys
 
 Batch = dict[str, Array]
+
+
+class RowOrder(NamedTuple):
+    """What the graph says of the rows of some arrays."""
+
+    must_stay: str | None = None  # why they have to stay together and in order
+    may_matter: bool = False
+
+
+# It also tells the spec on which axes the rows are.
+RowFinder: TypeAlias = Callable[[Mapping[str, Array]], RowOrder]
 
 
 def flattened(given: Mapping[Any, Any]) -> dict[str, Any]:

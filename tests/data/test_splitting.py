@@ -4,17 +4,18 @@ import numpy as np
 import pytest
 
 from onnxgrad import DataError, UsageError
-from onnxgrad.data.datasets import Dataset, RowOrder
+from onnxgrad.data.arrays import read_arrays
+from onnxgrad.data.datasets import Dataset
 from onnxgrad.data.sequences import Sequences
 from onnxgrad.graph.types import INT64, Symbol, Type
-from onnxgrad.rows.batches import BatchSpec
+from onnxgrad.rows.batches import BatchSpec, RowOrder
 
 ROWS = np.arange(10)[:, None]
 
 
 def dataset(data, must_stay=None):
     spec = BatchSpec.of_model({"x": Type(INT64, (Symbol.fresh(), Symbol.fresh()))})
-    return Dataset(data, spec, 32 if must_stay else 3, lambda _: RowOrder(must_stay))
+    return Dataset.of(data, spec, 32 if must_stay else 3, lambda _: RowOrder(must_stay))
 
 
 def rows_of(data, **options):
@@ -25,14 +26,16 @@ def rows_of(data, **options):
 def test_each_row_is_on_one_side(kind, tmp_path):
     np.save(tmp_path / "x.npy", ROWS)
     data = dataset(
-        tmp_path if kind == "mapped" else Sequences([{"x": x} for x in ROWS], {"x": 0}, 0)
+        read_arrays(tmp_path)
+        if kind == "mapped"
+        else Sequences([{"x": x} for x in ROWS], {"x": 0}, 0)
     )
     training, held_out = data.split(0.3, 0)
     assert (training.rows, training.length, held_out.rows, data.rows) == (7, 3, 3, 10)
     assert sorted(rows_of(training, shuffle=[0, 0]) + rows_of(held_out)) == list(range(10))
     assert rows_of(held_out) == rows_of(data.split(0.3, 0)[1]) != rows_of(data.split(0.3, 1)[1])
-    assert training.mark != data.split(0.3, 1)[0].mark and training.mark != data.mark
-    assert (data.classes, data.metadata) == (None, {})
+    assert training.fingerprint not in (data.split(0.3, 1)[0].fingerprint, data.fingerprint)
+    assert data.metadata == {}
 
 
 @pytest.mark.parametrize(

@@ -59,8 +59,10 @@ def test_the_checkpoint_of_another_run_does_not_swallow_this_one(tmp_path, loss,
     with pytest.raises(onnxgrad.DataError, match=f"a run with other {what}"):
         other.fit(regression(seed=seed), 2, checkpoint=path)
     assert_same_weights(other.weights, initializers(mlp()))
-    with pytest.warns(onnxgrad.Notice, match=f"trained with other {what}"):
-        assert len(other.fit(regression(seed=seed), 3, checkpoint=path)) == 3
+    with pytest.raises(onnxgrad.DataError, match=f"a run with other {what}.*load_checkpoint"):
+        other.fit(regression(seed=seed), 3, checkpoint=path)
+    other.load_checkpoint(path)
+    assert len(other.fit(regression(seed=seed), 3, checkpoint=path)) == 3
 
 
 def test_other_betas_go_on_from_the_same_averages(tmp_path):

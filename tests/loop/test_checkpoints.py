@@ -153,3 +153,45 @@ def test_a_released_checkpoint_keeps_the_weights_and_the_head_that_it_had(tmp_pa
         {name: initializers(tmp_path / "applied.onnx")[name] for name in trainer.weights},
         trainer.weights,
     )
+
+
+@pytest.mark.parametrize("name", ["recorded", "merged", "pipeline", "transposed", "quantized"])
+def test_a_checkpoint_of_the_first_release_goes_on_as_it_began(tmp_path, name):
+    """That release read no records, tied only embeddings, and its globs passed over integers."""
+    folder, path = RELEASED[0] / "first", tmp_path / "checkpoint"
+    path.write_bytes((folder / f"{name}.safetensors").read_bytes())
+    data, train = np.load(folder / "next.npz"), "*" if name == "quantized" else None
+    for expected in data[name]:  # later ones from a checkpoint of the resumed run
+        trainer = Trainer(folder / f"{name}.onnx", "mse", onnxgrad.Adam(0.1), train)
+        today = trainer.weight_shapes
+        trainer.load_checkpoint(path)
+        assert trainer.weight_shapes != today
+        assert trainer.step((data["x"], data["target"])) == pytest.approx(expected, rel=1e-5)
+        trainer.save_checkpoint(path)
+
+
+def test_a_released_checkpoint_keeps_its_adapters_on_adapters(tmp_path):
+    folder, path = RELEASED[0] / "staged", tmp_path / "checkpoint"
+    path.write_bytes((folder / "adapters.safetensors").read_bytes())
+    data = np.load(folder / "next.npz")
+    batch = data["x"], data["target"]
+    for expected in data["adapters"]:
+        onnxgrad.apply_state(folder / "model.onnx", path, tmp_path / "applied.onnx")
+        loss, _ = Trainer(tmp_path / "applied.onnx", "mse").gradients(batch)
+        trainer = Trainer(folder / "model.onnx", "mse", onnxgrad.Adam(0.1), lora=LoRA(rank=1))
+        trainer.load_checkpoint(path)
+        assert (loss, trainer.step(batch)) == pytest.approx((expected, expected), rel=1e-5)
+        trainer.save_checkpoint(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing is left to do")
+def test_a_released_program_resumes_while_accumulating_after_unfreezing(tmp_path):
+    folder, path = RELEASED[0] / "staged", tmp_path / "checkpoint"
+    path.write_bytes((folder / "unfrozen.safetensors").read_bytes())
+    data = dict(np.load(folder / "next.npz"))
+    batch = {key: data[key] for key in ("x", "target")}
+    trainer = Trainer(folder / "model.onnx", "mse", onnxgrad.Adam(0.1), "w", accumulate=2)
+    trainer.fit(batch, 1, 3, checkpoint=path)
+    trainer.set_trainable("*lora*")
+    history = trainer.fit(batch, 3, 3, checkpoint=path)
+    assert [entry["loss"] for entry in history] == pytest.approx(data["unfrozen"], rel=1e-5)

@@ -11,13 +11,14 @@ import pytest
 from onnxgrad import (
     SGD,
     AdamW,
+    DataError,
     Head,
     LoRA,
     Notice,
     Trainer,
     UsageError,
 )
-from onnxgrad.loop.run import Run
+from onnxgrad.loop.stages import Stages
 
 from ..models import (
     assert_same_weights,
@@ -216,8 +217,8 @@ def test_a_checkpoint_that_stopped_early_does_not_swallow_other_data(tmp_path):
         )
 
     assert len(fit(BATCHES[1])) == 2
-    with pytest.warns(Notice, match="trained with other data"):
-        assert len(fit(BATCHES[2])) == 4
+    with pytest.raises(DataError, match="a run with other data"):
+        fit(BATCHES[2])
 
 
 def test_a_change_between_two_fits_is_made_once_however_often_the_program_runs(tmp_path):
@@ -268,16 +269,16 @@ LONG_NAME = "c" * 250
 @pytest.fixture
 def killed(tmp_path, monkeypatch):
     """The folders that a kill leaves just before, and just after, each epoch's checkpoint."""
-    save = Run.save_checkpoint
+    save = Stages.save
 
-    def copying(run, path):
-        shutil.copytree(path.parent, tmp_path / f"before {run.position.epoch}")
-        save(run, path)
-        shutil.copytree(path.parent, tmp_path / f"after {run.position.epoch}")
+    def copying(stages, path):
+        shutil.copytree(path.parent, tmp_path / f"before {stages.progress.epoch}")
+        save(stages, path)
+        shutil.copytree(path.parent, tmp_path / f"after {stages.progress.epoch}")
 
     (whole := tmp_path / "whole").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(Run, "save_checkpoint", copying)
+        patch.setattr(Stages, "save", copying)
         Trainer(mlp(), "mse").fit(BATCHES, 3, checkpoint=whole / LONG_NAME, on_epoch=len)
     assert os.listdir(whole) == [LONG_NAME]
     return tmp_path

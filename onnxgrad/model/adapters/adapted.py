@@ -28,7 +28,9 @@ from .lora import (
 )
 from .new_last_layer import replace_head
 
-IN_SUBGRAPHS, COPIES_UNDONE = "subgraphs", "copies_undone"  # in a recipe
+# In a recipe: what was done to the user's file, besides adding a head and adapters.
+RESTORED, COPIES_UNDONE = "restored", "copies_undone"
+_IN_SUBGRAPHS, _ALSO_ADAPTED = "subgraphs", "also_adapted"
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,28 @@ def _in_type(name: str, array: Array, like: Stored) -> Array:
     return narrow
 
 
+def prepared(model: Model, stated: Mapping[str, Any] | None) -> tuple[Model, dict[str, bool]]:
+    """With what the exporter merged or copied as in the source, and the recipe's marks for that."""
+    marks: dict[str, bool] = {}
+    for mark, change in ((RESTORED, with_own_parameters), (COPIES_UNDONE, with_copies_undone)):
+        changed = change(model) if stated is None or stated.get(mark) else model
+        marks |= {} if changed is model else {mark: True}
+        model = changed
+    return model, marks
+
+
+def reaches_subgraphs(stated: Mapping[str, Any] | None) -> bool:
+    return stated is None or bool(stated.get(_IN_SUBGRAPHS))
+
+
 def adapt(
-    model: Model, asked: Head | None, lora: LoRA | None, seed: int, in_subgraphs: bool
+    model: Model, asked: Head | None, lora: LoRA | None, seed: int, stated: Mapping[str, Any] | None
 ) -> Adapted:
-    """Runs of the first release put no adapters `in_subgraphs`, and go on without."""
-    head = None if asked is None else placed(model, asked)
+    """The adapters go where the `stated` recipe of a checkpoint or an export has them."""
+    head, in_subgraphs = None if asked is None else placed(model, asked), reaches_subgraphs(stated)
     recipe: dict[str, Any] = {"head": head and recipe_of(head), "lora": lora and asdict(lora)}
+    if lora and stated and (also := stated.get(_ALSO_ADAPTED)):
+        recipe[_ALSO_ADAPTED], lora = also, replace(lora, targets=[*as_list(lora.targets), *also])
     if head is None and lora is None:
         return Adapted(model, model, [], [], None, recipe)
     adapters, arrays, headed = [], {}, None
@@ -107,7 +125,7 @@ def adapt(
         adapters = plan_adapters(model, lora, in_subgraphs)
         arrays = initial_values(adapters, lora.rank, seed)
     if any(p.last_node >= len(model.proto.graph.node) for a in adapters for p in a.products):
-        recipe[IN_SUBGRAPHS] = True
+        recipe[_IN_SUBGRAPHS] = True
     if head and not head.replace:
         headed = add_head(model, head, seed)
     base = headed.model if headed else model
@@ -138,7 +156,5 @@ def _beside_head(lora: LoRA, old: Model, headed: Headed, in_subgraphs: bool) -> 
 
 def adapt_again(model: Model, recipe: Mapping[str, Any]) -> Adapted:
     head, lora = recipe.get("head"), recipe.get("lora")
-    model = with_own_parameters(model) if recipe.get("restored") else model
-    model = with_copies_undone(model) if recipe.get(COPIES_UNDONE) else model
     options = head and PlacedHead(**head), lora and LoRA(**lora)
-    return adapt(model, *options, 0, bool(recipe.get(IN_SUBGRAPHS)))
+    return adapt(prepared(model, recipe)[0], *options, 0, recipe)

@@ -43,8 +43,6 @@ class Folder:
     doubts: dict[
         str, tuple[str, str]
     ]  # a decoder's tensor, and the file and tensor that may copy it
-    # Whether its weights are others than if it had been opened `by_values`.
-    is_configured: bool
 
     def check_changeable(self, names: Collection[str]) -> None:
         for twin in self.doubts.keys() & set(names):
@@ -121,14 +119,12 @@ def open_language_model(given: ModelLike, by_values: bool = False) -> tuple[Mode
     model = without_caches(files[layout.decoders[0]], config)
     finder, buffers = Twins(model), frozenset() if by_values else logit_buffers(model)
     twins = {name: finder.of(files[name]) for name in layout.decoders}
-    is_configured = bool(buffers)
     if layout.encoder:
         encoder, shared = files[layout.encoder], {}
         if any(x.name == ENCODED for x in model.inputs):
             equal = equal_tables(encoder, model)
             shared = equal if by_values else shared_weights(encoder, model, config)
             model = joined(encoder, model, shared, equal)
-            is_configured |= shared != equal
         twins[layout.encoder] = twins_of_encoder(encoder, model, shared)
     for name in layout.decoders:
         if strangers := matrices_without_twin(files[name], twins[name]):
@@ -147,7 +143,7 @@ def open_language_model(given: ModelLike, by_values: bool = False) -> tuple[Mode
     model = replace(model, files=every_file, external=external, buffers=buffers)
     places = {name: _without_data(file, twins[name]) for name, file in files.items()}
     return _with_own_data_only(model), Folder(
-        path, layout, config, places, twins, digest.hexdigest(), doubts, is_configured
+        path, layout, config, places, twins, digest.hexdigest(), doubts
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,12 +14,13 @@ from ...files.graph_edits import set_nodes
 from ...files.model import Model, make_stub
 from ...files.surgery import Surgery
 from ...graph.stored import Stored
-from ...graph.types import FLOATS
+from ...graph.types import FLOATS, Array
 from .aliases import is_anonymous
 from .own_parameters import is_uniform
 from .records import Records
 
 _MODULE_STATE = re.compile(r"\.(weight|bias|running_mean|running_var)$")
+_LOOKUP = re.compile(r"embedding(_\d+)?")
 _SPREAD = re.compile(r"(expand|expand_as|repeat|tile|broadcast_to)(_\d+)?")
 
 
@@ -93,17 +94,22 @@ def _with_own_tensors(model: Model) -> Model:
 
 
 def _with_one_row(model: Model) -> Model:
-    """A parameter that was expanded to a fixed batch and then stored, such as a class token."""
+    """A parameter that was expanded to a fixed batch and then stored, such as a class token.
+
+    Or one row of a table, which was looked up for every position.
+    """
     spread = dict(_spread_over_rows(Records(model)))
     if not spread:
         return model
-    rows = {name: np.array(model.stored[name].numpy().take([0], k)) for name, k in spread.items()}
+    rows = {name: _first_along(model.stored[name].numpy(), axes) for name, axes in spread.items()}
     surgery = Surgery(model.with_values({name: Stored.of(row) for name, row in rows.items()}))
     graph, expanded = surgery.proto.graph, {}
-    for name, axis in spread.items():
+    for name in spread:
         shape = surgery.store(f"{name}/shape", np.array(model.stored[name].shape, np.int64))
         expanded[name] = surgery.node(name, "Expand", name, shape)
-        next(tensor for tensor in graph.initializer if tensor.name == name).dims[axis] = 1
+        next(tensor for tensor in graph.initializer if tensor.name == name).dims[:] = rows[
+            name
+        ].shape
         for entry in (each for each in graph.value_info if each.name == name):
             entry.type.CopyFrom(
                 onnx.helper.make_tensor_type_proto(
@@ -115,7 +121,11 @@ def _with_one_row(model: Model) -> Model:
     return surgery.finish()
 
 
-def _spread_over_rows(records: Records) -> Iterator[tuple[str, int]]:
+def _first_along(values: Array, axes: Collection[int]) -> Array:
+    return np.array(values[tuple(slice(1 if k in axes else None) for k in range(values.ndim))])
+
+
+def _spread_over_rows(records: Records) -> Iterator[tuple[str, list[int]]]:
     model = records.model
     sizes = {dim.dim_value for x in model.inputs for dim in x.type.tensor_type.shape.dim[:1]} - {
         0,
@@ -125,6 +135,12 @@ def _spread_over_rows(records: Records) -> Iterator[tuple[str, int]]:
         if not (name in records.folded and records.parameters(name)) or name in model.outputs:
             continue
         stored, steps = model.stored[name], records.folded[name]
+        if any(map(_LOOKUP.fullmatch, (name, *steps))) and not is_uniform(stored):
+            values = stored.numpy()
+            longer = (k for k, size in enumerate(values.shape[:-1]) if size > 1)
+            if repeated := [k for k in longer if (values == values.take([0], k)).all()]:
+                yield name, repeated
+                continue
         if len(stored.shape) < 2 or sizes.isdisjoint(stored.shape):
             continue
         values = stored.numpy()
@@ -137,4 +153,4 @@ def _spread_over_rows(records: Records) -> Iterator[tuple[str, int]]:
             k for k in axes if values.shape[k] in sizes and (values == values.take([0], k)).all()
         )
         if (axis := next(equal, None)) is not None:
-            yield name, axis
+            yield name, [axis]

@@ -19,7 +19,7 @@ from ...graph.types import FLOATS, Array
 from ...graph.values import Tensor, ancestors, with_nested
 from .aliases import alias_for, is_anonymous
 from .buffers import why_a_buffer
-from .formulas import formula_of, is_round
+from .formulas import BAND_BANK, SINE_TABLE, SINUSOIDS, SYMMETRIC, formula_of, is_round
 from .preprocessing import preprocessing_nodes
 from .readers import Readers, Use
 from .records import Records
@@ -47,9 +47,8 @@ class Weight:
     uses: tuple[Use, ...]
     structural: bool  # its value is a setting that shapes or modes depend on
     reason: str  # why it is frozen, or why it trains
-    frozen_at_first: str | None  # by the first release's rules, which its checkpoints go on with
+    looks_fixed: bool  # by its name, its readers and its values, whatever the exporter recorded
     parameters: tuple[str, ...]  # those that the exporter says it holds
-    by_formula: bool = False  # whether it is frozen only for what its values show
 
 
 def find_weights(model: Model) -> dict[str, Weight]:
@@ -89,17 +88,13 @@ def find_weights(model: Model) -> dict[str, Weight]:
         structural = bool(uses) and all(_setting(u) and u.traits.structural for u in uses)
         reason = frozen or _why_trained(name, uses, parameters)
         weights[name] = Weight(
-            name, name, stored, frozen, uses, structural, reason, first, tuple(parameters)
+            name, name, stored, frozen, uses, structural, reason, bool(first), tuple(parameters)
         )
     weights |= _made_by_formulas(weights)
     aliases = Names(model.stored)
     # Checkpoints hold aliases, so what has always had one chooses first.
-    for weight in sorted(weights.values(), key=lambda weight: bool(weight.frozen_at_first)):
-        if (
-            weight.uses
-            and is_anonymous(weight.name)
-            and not (weight.frozen and weight.frozen_at_first)
-        ):
+    for weight in sorted(weights.values(), key=lambda weight: weight.looks_fixed):
+        if weight.uses and is_anonymous(weight.name) and not (weight.frozen and weight.looks_fixed):
             use = weight.uses[0]
             proto = protos.get(use.node.outputs[0].name or "")
             alias = aliases.claim(alias_for(*use, _bias_beside(use, readers), proto))
@@ -116,8 +111,7 @@ def _made_by_formulas(weights: Mapping[str, Weight]) -> dict[str, Weight]:
         if all(use.node in layers for use in weight.uses) and not weight.stored.numpy().any():
             found[name] = "a bias of zeros beside a fixed kernel"
     return {
-        name: replace(free[name], frozen=reason, reason=reason, by_formula=True)
-        for name, reason in found.items()
+        name: replace(free[name], frozen=reason, reason=reason) for name, reason in found.items()
     }
 
 
@@ -129,25 +123,30 @@ def _formula_in(weight: Weight) -> str | None:
     if is_vector and not in_product and (weight.parameters or roles - {None, "weight"}):
         return None
     if kind := formula_of(stored):
-        return kind
+        return kind if _could_be_fixed(weight, kind) else None
     # A kernel may hold quantized numbers as floats.
     least = 8 if _PARAMETER_NAME.search(weight.name) else 4
     could_be_sizes = roles == {None} and not weight.parameters and stored.size >= least
     return "a table of round numbers" if could_be_sizes and is_round(stored) else None
 
 
+def _could_be_fixed(weight: Weight, kind: str) -> bool:
+    """Code keeps fixed banks and tables as parameters too, and exporters do not record which learn.
+
+    Any other formula in a parameter is how it starts, or something that the exporter folded in.
+    """
+    if weight.parameters == (weight.name,):
+        return kind in (SINE_TABLE, BAND_BANK, SINUSOIDS)
+    if weight.parameters:
+        return kind in (SINE_TABLE, BAND_BANK)
+    starts_as_resampling = all(use.node.op_type == "ConvTranspose" for use in weight.uses)
+    return not (kind == SYMMETRIC and starts_as_resampling and weight.name.endswith(".weight"))
+
+
 def _role_of(use: Use) -> str | None:
     if not _is_weight_input(use):
         return None
     return use.traits.weights.get(use.position, "bias")
-
-
-def with_formulas_trained(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    return {name: replace(w, frozen=None) if w.by_formula else w for name, w in weights.items()}
-
-
-def as_first_judged(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    return {name: replace(w, frozen=w.frozen_at_first) for name, w in weights.items()}
 
 
 def _cannot_train(stored: Stored, uses: tuple[Use, ...]) -> bool:

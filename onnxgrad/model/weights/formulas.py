@@ -15,6 +15,9 @@ import numpy as np
 from ...graph.stored import Stored
 from ...graph.types import HALVES, Array
 
+SINE_TABLE, BAND_BANK = "a table of sines and cosines", "a bank of band filters"
+SINUSOIDS, SYMMETRIC = "a window, a curve or a bank of sinusoids", "a symmetric filter or window"
+
 _LEAST_VALUES = 8
 _MOST_VALUES = 1 << 14  # that are looked at, where a sample will do
 _LINES = 12  # along each axis
@@ -61,17 +64,17 @@ def _formula(values: Array) -> str | None:
         return None
     rounding = _rounding_of(sample)
     if _is_sine_table(values):
-        return "a table of sines and cosines"
+        return SINE_TABLE
     for axis in range(values.ndim):
         lines = np.moveaxis(values, axis, -1)
         if _is_grid(lines, rounding):
             return "a grid or a ramp"
         if _is_predictable(lines, rounding):
-            return "a window, a curve or a bank of sinusoids"
+            return SINUSOIDS
         if _is_symmetric(lines):
-            return "a symmetric filter or window"
+            return SYMMETRIC
         if _is_band_bank(lines):
-            return "a bank of band filters"
+            return BAND_BANK
     return None
 
 

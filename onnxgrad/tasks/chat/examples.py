@@ -27,7 +27,7 @@ _USUAL_SHARE, _MOST_HELD_OUT = 0.05, 200
 
 
 @dataclass
-class Examples:
+class FileExamples:
     """Those of one file. A chat may give several, which stay together."""
 
     path: Path
@@ -70,19 +70,19 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Reader:
+class LineReader:
     tokenizer: Tokenizer
     config: Config
     longest: int
     tagging: Tagging | None = None  # for a model with an encoder
 
-    def read(self, path: Path) -> Examples:
+    def read(self, path: Path) -> FileExamples:
         """Every line is checked before any is used."""
         records, pretrained = read_records(path), self.tokenizer.pretrained
         pads = (pretrained.pad_token_id, self.config.pad_token, 0)
         padding = {TOKENS: next(x for x in pads if x is not None), MASK: 0, LABELS: IGNORED}
         mark = zlib.crc32(str(pretrained.chat_template).encode(), self.longest)
-        found = Examples(path, padding=padding, mark=mark)
+        found = FileExamples(path, padding=padding, mark=mark)
         labeller = Labeller(self.tokenizer, self.config, self.longest)
         unused = UnusedKeys(LANGUAGE_KEYS if self.tagging and self.tagging.is_needed else ())
         for record in records:
@@ -134,7 +134,7 @@ class Reader:
                 " this is not its tokenizer"
             )
 
-    def _check_enough(self, found: Examples, records: int) -> None:
+    def _check_enough(self, found: FileExamples, records: int) -> None:
         if found.unwritable and (2 * len(found.unwritable) > records or not found.by_record):
             raise DataError(
                 f"{len(found.unwritable)} of the {records} examples have an answer with text that is"

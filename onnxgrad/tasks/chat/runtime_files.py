@@ -18,7 +18,7 @@ from ...model.language.layouts import (
     decides_the_tokens,
     read_settings,
 )
-from .examples import Examples, Reader
+from .examples import FileExamples, LineReader
 
 _STOPS = "eos_token_id"
 _VOCABULARIES = (
@@ -32,7 +32,7 @@ _VOCABULARIES = (
 )
 
 
-def needed_settings(reader: Reader, examples: Examples) -> dict[str, Any]:
+def needed_settings(reader: LineReader, examples: FileExamples) -> dict[str, Any]:
     """The settings for generation without which the runtime could not give these answers."""
     config, needed = reader.config, dict[str, Any]()
     if not set(examples.stops) <= set(config.end_tokens):

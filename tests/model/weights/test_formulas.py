@@ -10,6 +10,7 @@ from onnxgrad.graph.stored import Stored
 from onnxgrad.model.weights.formulas import formula_of
 
 from ...support import normal, parse
+from .exports import exported
 
 
 def fourier(size, window=1.0):
@@ -128,3 +129,27 @@ def test_a_detectors_decoding_stays_frozen_whatever_it_is_called():
     )
     assert list(Trainer(model, "mse").weight_shapes) == ["w", "b"]
     assert "dfl.weight" in Trainer(model, "mse", train=["*", "dfl.weight"]).weight_shapes
+
+
+@pytest.mark.parametrize("name, folded", [("table", None), ("linear", {"linear": ["table"]})])
+def test_a_recorded_parameter_that_starts_as_a_ramp_trains(name, folded):
+    text = f"g (float[n, 8, 4] x) => (float[n, 8, 4] y) {{ y = Add(x, {name}) }}"
+    ramps = np.arange(8, dtype="f")[:, None] * normal(4)
+    assert formula_of(Stored.of(ramps))
+    model = exported(text, {"table": "PARAMETER"}, folded=folded, **{name: ramps})
+    assert list(Trainer(model, "mse").weight_shapes) == [name]
+
+
+def test_an_upsampling_layer_that_starts_as_bilinear_trains():
+    text = """g (float[n, 1, 4, 4] x) => (float[n, 1, 10, 10] y) {
+        y = ConvTranspose<strides=[2, 2]>(x, "up.weight") }"""
+    kernel = np.outer(*[[0.25, 0.75, 0.75, 0.25]] * 2).astype("f")[None, None]
+    assert formula_of(Stored.of(kernel))
+    assert list(Trainer(parse(text, **{"up.weight": kernel}), "mse").weight_shapes) == ["up.weight"]
+
+
+def test_a_row_that_was_looked_up_for_every_position_trains_as_one():
+    text = "g (float[n, 8, 4] x) => (float[n, 8, 4] y) { y = Add(x, embedding) }"
+    rows = np.tile(normal(4), (1, 8, 1))
+    model = exported(text, {"table": "PARAMETER"}, folded={"embedding": ["table"]}, embedding=rows)
+    assert Trainer(model, "mse").weight_shapes == {"embedding": (1, 1, 4)}

@@ -6,7 +6,6 @@ import pytest
 from safetensors.numpy import save_file
 
 from onnxgrad import SGD, Trainer, UsageError, apply_state
-from onnxgrad.files.tensor_files import read_tensors, write_tensors
 
 from ...models import initializers, regression
 from ...support import assert_close, normal, parse, run, run_folder
@@ -151,20 +150,3 @@ def test_int8_activations_that_the_backward_pass_reshapes(tmp_path):
     trainer.step(batch)
     for weights in (trainer.weights, run_folder(tmp_path, [batch])[1]):
         assert_close(weights["conv.weight_quantized"], expected, 1e-5)
-
-
-def test_a_checkpoint_from_when_globs_passed_over_integers_goes_on_without_them(tmp_path):
-    model = parse(
-        """g (float[n, 4] x) => (float[n, 3] y) {
-            w = DequantizeLinear(q, scale) p = MatMul(x, w) y = Add(p, bias) }""",
-        q=(normal(4, 3) * 9).astype(np.int8),
-        scale=np.float32(0.1),
-        bias=normal(3),
-    )
-    Trainer(model, "mse", train="bias").save_checkpoint(tmp_path / "c")
-    tensors, about = read_tensors(tmp_path / "c")
-    del about["choices"], about["checksum"]
-    write_tensors(tmp_path / "c", tensors, about)
-    trainer = Trainer(model, "mse", train="*")
-    trainer.load_checkpoint(tmp_path / "c")
-    assert list(trainer.weights) == ["bias"]

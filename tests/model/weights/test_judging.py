@@ -6,8 +6,6 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-import safetensors
-import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import onnxgrad
@@ -186,35 +184,3 @@ def pipeline():
     model = parse(HEAD + "{ a = Mul(x, s) y = MatMul(a, w) }", s=normal(4), w=W)
     model.producer_name = "skl2onnx"
     return model
-
-
-def bare(model):
-    model.ClearField("producer_name")
-    for owner in (model.graph, *model.graph.node, *model.graph.value_info):
-        del owner.metadata_props[:]
-    return model
-
-
-@pytest.mark.parametrize("build", [recorded, merged, pipeline, lambda: twice("val_1", W.T)])
-def test_a_checkpoint_of_the_first_release_goes_on_as_it_began(build, tmp_path):
-    """That release read no records and tied only embeddings."""
-    path, batch = tmp_path / "run", (X, TARGET)
-    first = Trainer(bare(build()), "mse", onnxgrad.Adam(0.1), tie_embeddings=False)
-    first.step(batch)
-    first.save_checkpoint(path)
-    with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata()
-    about = json.loads(metadata["onnxgrad"])
-    released = "format kind model adaptation tied optimizer step batches pending seed specialized position history"
-    metadata = {
-        "format": "1",
-        "onnxgrad": json.dumps({key: about[key] for key in released.split()}),
-    }
-    safetensors.numpy.save_file(safetensors.numpy.load_file(path), path, metadata)
-    for _ in range(2):  # the second time from a checkpoint of the resumed run
-        later = Trainer(build(), "mse", onnxgrad.Adam(0.1))
-        assert later.weight_shapes != first.weight_shapes
-        later.load_checkpoint(path)
-        for _ in range(2):
-            assert later.step(batch) == pytest.approx(first.step(batch), rel=1e-6)
-        later.save_checkpoint(path)

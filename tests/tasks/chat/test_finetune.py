@@ -9,7 +9,7 @@ from onnxgrad import DataError, Notice
 from onnxgrad.data.sequences import Sequences
 from onnxgrad.engine.stepper import Stepper
 from onnxgrad.model.language.layouts import Config
-from onnxgrad.tasks.chat.examples import Reader
+from onnxgrad.tasks.chat.examples import LineReader
 from onnxgrad.tasks.chat.tokenizer import Tokenizer
 
 from ...engine.test_distributed import MPIEXEC, on_two_ranks
@@ -60,7 +60,7 @@ def shown(tokenizer, path, longest=64):
                 map(tokenizer.name_of, each["input_ids"].tolist()), each["labels"], strict=True
             )
         )
-        for group in Reader(tokenizer, Config(), longest).read(path).by_record
+        for group in LineReader(tokenizer, Config(), longest).read(path).by_record
         for each in group
     ]
 
@@ -129,7 +129,9 @@ def test_a_broken_line_is_named_by_its_number(tmp_path, tokenizer, line, complai
 def test_batches_hold_each_example_once_and_need_little_padding():
     lengths = np.random.default_rng(0).integers(1, 100, 250)
     data = Sequences([{"x": np.full(n, i)} for i, n in enumerate(lengths)], {"x": -1}, 0)
-    first, second = ([data.batch(group)["x"] for group in data.groups(8, [0, e])] for e in (0, 1))
+    first, second = (
+        [data.batch(group)["x"] for group in data.groups(np.arange(250), 8, [0, e])] for e in (0, 1)
+    )
     assert sorted(np.concatenate([x[:, 0] for x in first])) == list(range(250))
     assert sum(x.size for x in first) < 1.1 * lengths.sum()
     assert {frozenset(x[:, 0]) for x in first} != {frozenset(x[:, 0]) for x in second}
@@ -276,7 +278,7 @@ def test_inspect_names_what_a_folder_holds(tmp_path, cli, folder):
 def test_a_token_that_the_model_lacks_is_named_by_its_line(tmp_path, tokenizer):
     with pytest.raises(DataError, match="line 2 gives the token 29"):
         data = write(tmp_path / "data", [{"text": "a"}, {"text": "z"}])
-        Reader(tokenizer, Config(vocabulary=20), 9).read(data)
+        LineReader(tokenizer, Config(vocabulary=20), 9).read(data)
 
 
 def test_a_tuned_folder_is_tuned_again_with_as_many_adapters(tmp_path, cli, folder, facts):

@@ -9,7 +9,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors
 
 from onnxgrad import DataError, Notice
 from onnxgrad.model.language.layouts import Config
-from onnxgrad.tasks.chat.examples import Reader
+from onnxgrad.tasks.chat.examples import LineReader
 from onnxgrad.tasks.chat.tokenizer import Tokenizer
 from onnxgrad.tasks.chat.translation import Languages, Tagging
 
@@ -43,7 +43,7 @@ def read(tmp_path):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(usual | settings))
         tokenizer = Tokenizer(tmp_path)
         tagging = None if languages is None else Tagging(tokenizer, Languages(*languages))
-        return Reader(tokenizer, config, longest, tagging).read(write(tmp_path / "data", lines))
+        return LineReader(tokenizer, config, longest, tagging).read(write(tmp_path / "data", lines))
 
     return examples
 

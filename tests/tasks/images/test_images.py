@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from onnxgrad import SGD, DataError, Head, Loss, Notice, Trainer, UsageError, losses
-from onnxgrad.data.datasets import Dataset, RowOrder, with_example
-from onnxgrad.data.images.files import _formats
-from onnxgrad.data.images.options import Images
+from onnxgrad.data.datasets import Dataset
+from onnxgrad.data.readers import Reading
 from onnxgrad.files.reader import load
 from onnxgrad.graph.types import INT64, Symbol, Type
 from onnxgrad.objectives.attacher import Labels
-from onnxgrad.rows.batches import BatchSpec
+from onnxgrad.rows.batches import BatchSpec, RowOrder
+from onnxgrad.tasks.images.files import _formats
+from onnxgrad.tasks.images.options import Images
+from onnxgrad.tasks.images.task import ImageReader
 
 from ...support import normal, parse
 from .image_support import Image, pixels, write
@@ -36,7 +38,8 @@ def dataset(data, shape=(3, 6, 8), dtype="float32", classes=None, batch_size=16)
     rows, sizes = Symbol.fresh(), (size or Symbol.fresh() for size in shape)
     types = {"x": Type(np.dtype(dtype), (rows, *sizes)), "target": Type(INT64, (rows,))}
     spec = BatchSpec.of_model(types, ["target"], labels=[Labels("target", classes, -100)])
-    return Dataset(data, spec, batch_size, lambda _: RowOrder())
+    source = ImageReader().source(data, Reading(spec, {}, {}, False, False))
+    return Dataset.of(source, spec, batch_size, lambda _: RowOrder())
 
 
 def read(data, *arguments, **options):
@@ -58,7 +61,7 @@ def test_classes_pixels_and_metadata(folder):
     x, target = (np.concatenate([each[key] for each in batches]) for key in ("x", "target"))
     np.testing.assert_allclose(x, ((ALL / 255 - mean) / std).transpose(0, 3, 1, 2), atol=1e-6)
     assert target.tolist() == [0] * 5 + [1] * 5 and (data.rows, data.length) == (10, 4)
-    assert data.classes == json.loads(data.metadata["classes"]) == ["cat", "dog"]
+    assert data.source.classes == json.loads(data.metadata["classes"]) == ["cat", "dog"]
     described = json.loads(data.metadata["preprocessing"])
     assert (described["size"], described["mean"], described["std"]) == ([6, 8], mean, std)
 
@@ -103,7 +106,7 @@ def test_every_kind_of_image(tmp_path):
     assert read(tmp_path, (None, None, 3)).shape == (9, 6, 8, 3)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.fingerprint.filterwarnings("error")
 def test_hidden_and_stray_files(folder):
     for name in (".DS_Store", "cat/._0.png", ".git/a.png", "cat/Thumbs.db", "README", "__MACOSX/a"):
         (folder / name).parent.mkdir(exist_ok=True)
@@ -112,7 +115,7 @@ def test_hidden_and_stray_files(folder):
     (folder / "dog/new.heic").touch()
     (folder / "bird").mkdir()
     with pytest.warns(Notice, match="left out 'dog/new.heic'|no images of 'bird'") as notices:
-        assert dataset(folder).classes == ["bird", "cat", "dog"]
+        assert dataset(folder).source.classes == ["bird", "cat", "dog"]
     assert len(notices) == 2
 
 
@@ -144,7 +147,7 @@ def test_a_bad_image_is_named(folder, monkeypatch):
             dataset(folder)
 
 
-@pytest.mark.parametrize(
+@pytest.fingerprint.parametrize(
     "options, settings, message",
     [
         ({"size": 5}, {}, "cannot take images of the size 5x5"),
@@ -208,7 +211,7 @@ def test_a_crop_keeps_most_of_each_side(tmp_path):
 
 def test_an_objective_sees_the_type_and_rank_that_the_model_takes(folder):
     file = load(parse("g (uint8[N, 6, 8] x) => (float[N, 6, 8] y) { y = Cast<to=1>(x) }"))
-    image = with_example(folder, [file])[0]["image"]
+    image = ImageReader().example(folder, [file])["image"]
     assert (image.dtype, image.ndim) == (np.uint8, 3)
 
 
@@ -220,10 +223,14 @@ def test_a_split_takes_its_share_of_each_class(folder):
     assert held_out["target"].tolist() == [0, 0, 1, 1]
     sums = np.concatenate([training["x"], held_out["x"]]).sum((1, 2, 3))
     np.testing.assert_allclose(np.sort(sums), np.sort(with_rare.sum((1, 2, 3))), rtol=1e-5)
-    assert data.split(0.4, 1)[0].mark == data.split(0.4, 1)[0].mark != data.split(0.4, 2)[0].mark
+    assert (
+        data.split(0.4, 1)[0].fingerprint
+        == data.split(0.4, 1)[0].fingerprint
+        != data.split(0.4, 2)[0].fingerprint
+    )
 
 
-@pytest.mark.parametrize(
+@pytest.fingerprint.parametrize(
     "file, goal",
     [
         (model(), {}),

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ...data.sources import Seed, Source, mark_of_rows
 from ...errors import DataError, UsageError
 from ...files.model import Model
 from ...graph.names import quoted
@@ -48,7 +49,9 @@ class ModelImages(Images):
     known_classes: ClassNames | None = None
 
 
-class ImageSet:
+class ImageSet(Source):
+    labels: Array
+
     def __init__(self, images: Images, spec: BatchSpec) -> None:
         if not isinstance(images, ModelImages):
             images = ModelImages(**vars(images))
@@ -66,6 +69,10 @@ class ImageSet:
         elif images.known_classes and images.known_classes.source == OWN:
             self.classes = images.known_classes.names  # without labels, the scores keep their names
         self._input = self._agreed_input(spec.types[self._name], images.records or [NO_RECORD])
+        self.metadata = self._metadata_with(self._input.described)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
     def _agreed_input(self, wanted: Type, records: Sequence[Record]) -> ImageInput:
         """A batch has one array of images, however many models read it."""
@@ -82,33 +89,31 @@ class ImageSet:
                 )
         return first
 
-    @property
-    def metadata(self) -> dict[str, str]:
-        return self._metadata_with(self._input.described)
-
     def _metadata_with(self, preprocessing: Mapping[str, Any]) -> dict[str, str]:
         return {CLASSES: json.dumps(self.classes), PREPROCESSING: json.dumps(preprocessing)}
 
-    @property
-    def mark(self) -> int:
+    def fingerprint(self, chosen: Array | None) -> list[int]:
         """By names and lengths, which last when the folder is moved or copied."""
         files = [(f.relative_to(self._folder).as_posix(), os.path.getsize(f)) for f in self._files]
         noise = bool(self._images.flip), bool(self._images.crop)
         metadata = self._metadata_with(self._input.briefly_described)
-        return zlib.crc32(json.dumps([files, metadata, noise]).encode())
+        return [*mark_of_rows(chosen), zlib.crc32(json.dumps([files, metadata, noise]).encode())]
 
-    def blank_batch(self, indices: Array) -> Batch:
+    def sample(self, rows: int) -> Batch:
+        return self._blank_batch(np.arange(rows))
+
+    def _blank_batch(self, indices: Array) -> Batch:
         pixels = np.zeros((len(indices), *self._input.shape), self._input.dtype)
         targets = {name: each[self.labels[indices]] for name, each in self._targets.items()}
         return {self._name: pixels, **targets}
 
-    def batches(self, groups: Iterable[Array], noise: Sequence[int] | None) -> Iterator[Batch]:
+    def batches(self, groups: Iterable[Array], noise: Seed) -> Iterator[Batch]:
         """The next few are decoded while the caller works on this one."""
         ahead = min(available_cores(), _MOST_BATCHES_AHEAD)
         pool, pending = ThreadPoolExecutor(ahead), deque[Future[Batch]]()
         try:
             for indices in groups:
-                pending.append(pool.submit(self._batch, indices, noise))
+                pending.append(pool.submit(self.batch, indices, noise))
                 if len(pending) > ahead:
                     yield pending.popleft().result()
             while pending:
@@ -116,8 +121,8 @@ class ImageSet:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _batch(self, indices: Array, noise: Sequence[int] | None) -> Batch:
-        batch, form = self.blank_batch(indices), self._input
+    def batch(self, indices: Array, noise: Seed = None) -> Batch:
+        batch, form = self._blank_batch(indices), self._input
         for row, index in zip(batch[self._name], indices, strict=True):
             part, flipped = self._changes(index, noise)
             pixels = read_pixels(
@@ -126,7 +131,7 @@ class ImageSet:
             row[...] = form.row(pixels[:, ::-1] if flipped else pixels)
         return batch
 
-    def _changes(self, index: int, noise: Sequence[int] | None) -> tuple[Sequence[float], bool]:
+    def _changes(self, index: int, noise: Seed) -> tuple[Sequence[float], bool]:
         """The part to keep and whether to mirror it. No other image's draws bear on these."""
         crop, flip = self._images.crop, self._images.flip
         if noise is None or not (crop or flip):

@@ -1,50 +1,43 @@
-"""One training run: its models, its state, and the step that is made from its objective."""
+"""The engine's face: the models, their state, and the graphs that run on it, each made once."""
 
 from __future__ import annotations
 
 import functools
 import gc
 import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from ..compile.target import Target
-from ..data.arrays import read_arrays
-from ..data.datasets import Dataset, with_example
-from ..data.images.folders import is_image_folder
-from ..engine.by_hand import ByHand
-from ..engine.cutter import Cutter, Runs
-from ..engine.decoder_graphs import Decoding
-from ..engine.evaluator import Evaluator, Found, means_over
-from ..engine.generator import Generator
-from ..engine.optim.groups import Cohort, cohorts_of, optimizers_by_weight
-from ..engine.optim.update import Update
-from ..engine.per_sample import PerSample
-from ..engine.predictor import Predictor
-from ..engine.ranks import Group
-from ..engine.state import State
-from ..engine.step import Step
-from ..engine.stepper import Stepper
 from ..errors import UsageError
 from ..files.tensor_files import as_json
 from ..graph.garbage import collector_paused
 from ..graph.names import Patterns, quoted, select, spellings
-from ..graph.types import Array
 from ..model.language.inputs import LABELS
-from ..model.models import RULES, Models
+from ..model.models import Models
 from ..model.networks import master_dtype
 from ..model.opened import ALONE
 from ..objectives.batch import Form, RowAxis
+from ..objectives.fingerprints import fingerprint_of
 from ..objectives.named import LossLike, as_losses, name_of, next_token_among
 from ..objectives.next_token import default_arrays, refused_keys, trace_next_token
 from ..objectives.objective import Objective, ObjectiveFunction, trace_function, trace_losses
 from ..objectives.row_weights import SAMPLE_WEIGHT
 from ..rows.batches import BatchSpec, forms_of
-from .checkpoints import BEST, RESTING, Checkpoint, Scales, write_checkpoint
-from .history import History, Position
+from .by_hand import ByHand
+from .cutter import Cutter, Runs
+from .decoder_graphs import Decoding
+from .evaluator import Evaluator, Found, means_over
+from .generator import Generator
+from .optim.groups import Cohort, cohorts_of, optimizers_by_weight
+from .optim.update import Update
+from .per_sample import PerSample
+from .predictor import Predictor
+from .ranks import Group
+from .state import State
+from .step import Step
+from .stepper import Stepper
 
 _WORTH_FREEING_BYTES = 32 << 20
 
@@ -62,7 +55,7 @@ class Settings:
     group: Group
 
 
-class Run:
+class Runner:
     def __init__(self, models: Models, settings: Settings, seed: int, quiet: bool = False) -> None:
         self.models, self.settings = models, settings
         stored = models.stored("weights"), models.stored("statistics")
@@ -72,16 +65,12 @@ class Run:
         slots = list(dict.fromkeys(s for each in self._optimizers.values() for s in each.slots))
         dtype = master_dtype(models.networks.values())
         self.state = State(*stored, slots, dtype, settings.target, seed)
-        self.position, self.history = Position(), History()
-        self.resting: dict[str, Array] = {}  # the values of weights that trained and are frozen now
-        self.best: dict[str, Array] = {}  # those of the best epoch, while `fit` keeps them
-        self.choices: list[int] = []  # a mark of the weights, for each time they were chosen anew
-        self.metadata: dict[str, str] = {}  # what the training data says, for the saved model
         self.stepper: Stepper | None = None  # an objective has to wait for its first batch
         self.goal: object = name_of(settings.objective)  # what a checkpoint knows the run by
         self.weighed: dict[str, RowAxis] | None = None  # once a batch has had `sample_weight`
         self._forms: Mapping[str, Form] | None = None  # of an objective's first batch
-        self._unreached: Sequence[str] = ()
+        self.unreached: Sequence[str] = ()  # the weights that the loss leaves out
+        self.graph_mark: list[int] = []  # what a checkpoint knows the user's own code by
         self._forget_sessions()
 
     def _forget_sessions(self) -> None:
@@ -91,10 +80,10 @@ class Run:
         self._per_sample: PerSample | None = None
 
     @collector_paused()
-    def start(self, like: Run | None = None) -> Run:
+    def start(self, like: Runner | None = None) -> Runner:
         """Named losses need no batch, so their problems are reported at once.
 
-        A run that takes another's place is for batches `like` that one's.
+        A runner that takes another's place is for batches `like` that one's.
         """
         if like:
             self.weighed, self._forms = like.weighed, like._forms
@@ -173,7 +162,10 @@ class Run:
             reached, state.values(), {a["key"] for a in calls if a["original"]}
         )
         self.state = state.narrowed(reached)
-        self._unreached = [name for name in state.layout.shapes if name not in reached]
+        self.graph_mark = fingerprint_of(objective)
+        stated = self.models.request.stated
+        known = dict.fromkeys([*(stated.unreached if stated else ()), *state.layout.shapes])
+        self.unreached = [name for name in known if name not in reached]
         step = replace(step, networks=self.models.networks, cohorts=self.cohorts)
         if state.weights.size * step.dtype.itemsize > _WORTH_FREEING_BYTES:
             gc.collect()  # traced graphs are cyclic, and hold the file's copy of the weights
@@ -184,9 +176,7 @@ class Run:
         self._evaluator = Evaluator(step, state, own.threads)
         predictor = functools.cache(lambda: Predictor(step.networks[ALONE], state, own.threads, ()))
         runs = Runs(self._evaluator.sums_and_counts, lambda x: predictor().outputs_of(x))
-        return Cutter(
-            step, spec, own.group, runs, own.accumulate, self.models.request.rules < RULES
-        )
+        return Cutter(step, spec, own.group, runs, own.accumulate, self.models.opening.is_earlier)
 
     def _step_with(self, step: Step, cutter: Cutter) -> Stepper:
         own = self.settings
@@ -199,17 +189,11 @@ class Run:
         optimizers = {name: self._optimizers[name] for name in self.state.layout.shapes}
         return cohorts_of(self.settings.update, optimizers, self.state.started)
 
-    def dataset(self, data: Any, batch_size: int) -> Dataset:
-        example = data
+    def keys_to_read(self, keys: list[str]) -> list[str]:
+        """Those of a file's arrays that the step takes."""
         if self.stepper is None:
-            example, data = with_example(data, [n.model for n in self.models.networks.values()])
-        elif isinstance(data, str | os.PathLike) and not is_image_folder(data):
-            example = data = read_arrays(data, self._keys_to_read)
-        stepper = self.stepper_for(example)
-        return Dataset(data, stepper.spec, batch_size, stepper.cutter.find_rows)
-
-    def _keys_to_read(self, keys: list[str]) -> list[str]:
-        spec = self.stepper_for(None).spec
+            return keys
+        spec = self.stepper.spec
         weights = [SAMPLE_WEIGHT] if SAMPLE_WEIGHT in keys and self._could_weigh(spec) else []
         return spec.check_keys([key for key in keys if key not in weights]) + weights
 
@@ -223,10 +207,9 @@ class Run:
         self._per_sample = self._per_sample or PerSample(stepper)
         return self._per_sample
 
-    def evaluate(self, dataset: Dataset) -> dict[str, float]:
-        stepper = self.stepper_for(None)
-        batches = stepper.cutter.for_evaluation(dataset).batches()
-        return means_over(batches, self._evaluated, stepper.step.objective, self.settings.group)
+    def means_over(self, batches: Iterable[Any]) -> dict[str, float]:
+        objective = self.stepper_for(None).step.objective
+        return means_over(batches, self._evaluated, objective, self.settings.group)
 
     def _evaluated(self, given: Any) -> Found:
         cutter = self.stepper_for(given).cutter
@@ -265,7 +248,6 @@ class Run:
     @property
     def origin(self) -> dict[str, Any]:
         origin = self.models.origin | {"optimizer": type(self.settings.update.optimizer).__name__}
-        origin |= {"metadata": self.metadata} if self.metadata else {}
         as_in_a_file: dict[str, Any] = json.loads(as_json(origin))
         return as_in_a_file
 
@@ -275,31 +257,22 @@ class Run:
             updating.watch.check()
 
     @property
-    def _scales(self) -> Scales:
+    def slot_scales(self) -> dict[str, Mapping[str, float]]:
         return {name: self._optimizers[name].slot_scales for name in self.state.layout.shapes}
 
-    def save_checkpoint(self, path: Path) -> None:
-        self.check_weights()
-        spec = self.stepper.spec if self.stepper else None
-        about = self.origin | {
-            "unreached": self._unreached,
-            "choices": self.choices,
-            "weighed": spec and self.weighed and [self.weighed, spec.fixed_rows],
-        }
-        beside = {RESTING: self.resting, BEST: self.best}
-        write_checkpoint(path, self.state, beside, about, self._scales, self.position, self.history)
+    @property
+    def weighed_rows(self) -> list[Any] | None:
+        """For `restart`: where `sample_weight` meets the rows, once a batch has had it."""
+        return (
+            [self.weighed, self.stepper.spec.fixed_rows] if self.stepper and self.weighed else None
+        )
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Take the state of a checkpoint with these weights. A refusal leaves the run as it was."""
-        # Before its first batch, an objective has not shown which weights it will leave out.
-        checkpoint.restore(self.state, self.origin, self._scales, may_lack=self.stepper is None)
-        self.position, self.history = checkpoint.position, checkpoint.history
-        self.best, self.choices = checkpoint.section(BEST), checkpoint.choices
-        self.metadata = checkpoint.about.get("metadata", {})
+    def restart(self, weighed_rows: Sequence[Any] | None) -> None:
+        """After the state was loaded, since the sessions hold the old seed and batch shapes."""
         self._by_hand = None
-        if self.stepper:  # its sessions hold the old seed and batch shapes
+        if self.stepper:
             step = replace(self.stepper.step, seed=self.state.seed, cohorts=self.cohorts)
             self._step_with(step, self.stepper.cutter)
-            axes, fixed_rows = checkpoint.about.get("weighed") or (None, None)
+            axes, fixed_rows = weighed_rows or (None, None)
             if axes and self._could_weigh(self.stepper.spec):  # ones as weights round differently
                 self._weigh_rows({name: RowAxis(*rows) for name, rows in axes.items()}, fixed_rows)
