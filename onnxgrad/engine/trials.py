@@ -10,9 +10,10 @@ import numpy as np
 from ..graph.types import Array
 from ..rows.batches import Batch, BatchSpec, RowAxis
 from ..rows.parts import Part
-from .tally import SUMS, Tally
+from .tally import Tally
 
 _TOLERANCE = 2e-3  # sums of float32 in another order differ by far less
+_DRAWS, _DEVIATIONS = 14, 8
 _MOST_ROWS = 128  # that a batch is repeated to, to stand for accumulated batches
 
 
@@ -54,18 +55,26 @@ def parts_against_whole(
             )
             return tally.values(sum(added, tally.zeros()))
 
-        pairs = [(total([(whole, 1)]), total(parts)) for whole, parts in cases]
-        return np.asarray(np.all([np.isclose(a, b, _TOLERANCE, 1e-5, True) for a, b in pairs], 0))
+        each = [
+            np.isclose(total([(whole, 1)]), total(parts), _TOLERANCE, 1e-5 + slack, True)
+            for (whole, parts), slack in zip(cases, slacks, strict=True)
+        ]
+        return np.asarray(np.all(each, 0))
 
+    def slack_for(chosen: Array) -> Array:
+        """How far a term that draws random numbers may stray."""
+        draws = [run(chosen), figures(spec.take(batch, chosen))]
+        if not np.allclose(draws[0], draws[1], equal_nan=True):
+            draws += [figures(spec.take(batch, chosen)) for _ in range(_DRAWS)]
+        values = [tally.values(tally.of(Part({}, 0, len(chosen)), each)) for each in draws]
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.nan_to_num(_DEVIATIONS * np.std(values, 0)))
+
+    slacks = [slack_for(whole) for whole, _ in cases]
     flags = np.zeros(len(tally.names), bool)
     flags[: len(summed)] = summed
-    first = cases[0][0]
-    # A term that draws random numbers cannot be compared.
-    is_random = ~np.isclose(
-        run(first)[SUMS], figures(spec.take(batch, first))[SUMS], equal_nan=True
-    )
     otherwise = flags ^ tally.has_no_count
-    fine, fine_otherwise = agree(flags) | is_random, agree(otherwise)
+    fine, fine_otherwise = agree(flags), agree(otherwise)
     wrong = np.flatnonzero(~(fine | fine_otherwise))
     return np.where(fine, flags, otherwise).tolist(), {tally.names[index] for index in wrong}
 

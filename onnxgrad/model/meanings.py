@@ -7,16 +7,18 @@ the last layers are run on made-up results of those layers, and the numbers that
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..graph.traits import traits_of
 from ..graph.types import Array, Dim
-from ..graph.values import Tensor, ancestors
-from .tails import Filler, Tail, tails_of
+from ..graph.values import Node, Tensor, ancestors
+from .tails import Filler, Limits, Tail, is_stored, tails_of
 
 _SLACK = 1e-3  # by which a probability may be outside 0 to 1
+_FIRST_VALUES = 64  # they show that most weights have both signs, without reading them all
 _SUM_SLACK = 0.05  # probabilities that were rounded to 8 bits add up only roughly
 
 
@@ -52,12 +54,41 @@ class Meaning:
 Known = Mapping[Tensor, Callable[[], Meaning]]  # values whose makers are out of sight
 
 
-def meaning_of(y: Tensor, known: Known | None = None) -> Meaning:
-    """It holds for any weights in the layers, and whichever way each If goes."""
+def meaning_of(y: Tensor, known: Known | None = None, trained: Collection[Tensor] = ()) -> Meaning:
+    """It holds for any weights in the layers, and whichever way each If goes.
+
+    Other `trained` weights may take a value out of its range, as a gain after a sigmoid does.
+    """
     known = known or {}
     if y in known:
         return known[y]()
-    found = [_of_tail(tail, known) for tail in tails_of(y, known)]
+
+    def is_mixture(node: Node) -> bool:
+        """A product of probabilities, as of a gate with its experts."""
+        factors = node.operands if traits_of(node.operator).product else ()
+        by_cost = sorted(factors, key=lambda x: not is_stored(x))
+        return len(factors) == 2 and all(_are_shares(x, known) for x in by_cost)
+
+    meaning = _within(y, known, Limits(known, is_mixture))
+    if trained and meaning.kind is not Kind.LOGITS and not meaning.adds_up:
+        freed = _within(y, known, Limits({*known, *trained}, is_mixture))
+        return replace(meaning, kind=Kind.LOGITS) if freed.kind is Kind.LOGITS else meaning
+    return meaning
+
+
+def _are_shares(x: Tensor, known: Known) -> bool:
+    """Probabilities, or stored numbers that average: a confusion matrix, or a blur's kernel."""
+    if x.const is None and x.stored is None:
+        return x.node is not None and meaning_of(x, known).kind is Kind.PROBABILITIES
+    values = x.stored.numpy() if x.stored else np.asarray(x.const)
+    if values.ndim < 2 or (values.flat[:_FIRST_VALUES] < 0).any() or (values < 0).any():
+        return False
+    rows = values.reshape(len(values), -1)
+    return any(np.allclose(rows.sum(axis), 1, atol=_SLACK) for axis in (0, 1))
+
+
+def _within(y: Tensor, known: Known, limits: Limits) -> Meaning:
+    found = [_of_tail(tail, known) for tail in tails_of(y, limits)]
     kinds, axes = {each.kind for each in found}, {each.class_axis for each in found}
     if len(kinds) != 1:
         return Meaning(Kind.MIXED if kinds else Kind.LOGITS)
@@ -73,7 +104,8 @@ def _of_tail(tail: Tail, known: Known) -> Meaning:
         kind, axis = _judged(samples)
     if axis is not None:
         return Meaning(kind, axis, adds_up=True)
-    return Meaning(kind, tail.feature_axis({x: each.class_axis for x, each in hidden.items()}))
+    axis = tail.feature_axis({x: each.class_axis for x, each in hidden.items()})
+    return Meaning(kind, None if axis == -2 and tail.rank == 3 and tail.is_contested() else axis)
 
 
 def _judged(samples: Sequence[Array]) -> tuple[Kind, int | None]:
@@ -84,7 +116,10 @@ def _judged(samples: Sequence[Array]) -> tuple[Kind, int | None]:
     low, high = np.fmin.reduce(samples), np.fmax.reduce(samples)
     varies, inside = high - low > 0.1, (low >= -_SLACK) & (high <= 1 + _SLACK)
     if inside.all():
-        return Kind.PROBABILITIES, _axis_that_adds_up(samples)
+        axis = _axis_that_adds_up(samples)
+        # An embedding of length 1 after a Relu lies between 0 and 1 too.
+        has_length_one = samples[0].max() < 0.95 and _axis_that_adds_up([samples[0] ** 2])
+        return Kind.LOGITS if axis is None and has_length_one else Kind.PROBABILITIES, axis
     if (high <= _SLACK).all():
         axis = _axis_that_adds_up([np.exp(np.minimum(each, 0)) for each in samples])
         # Minus a distance is never positive either, but does not level off at 0.

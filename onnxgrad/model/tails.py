@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ Filler: TypeAlias = Callable[[Array], Array]
 _FREE_SIZE = 3  # stands for every size that varies
 _DEPTHS = (40, 8, 2)  # a tail that cannot run at these sizes is tried again, shorter
 _MOST_CHOICES = 3  # of Ifs whose branches are tried in all combinations
+_CONTESTING_LAYERS = 3
 _MOST_ENLARGED = 1 << 22
 # Their results lie between their first input's values, on the same axes.
 RESAMPLING = ("Resize", "Upsample", "AveragePool", "MaxPool", "GridSample")
@@ -35,18 +36,28 @@ _CHANNELS_SECOND = ("Conv", "BatchNorm", "InstanceNorm", "GroupNorm")
 _LAYER_NAMES = ("Conv", "MatMul", "Gemm", "LSTM", "Attention", "LayerNormalization")
 
 
-def tails_of(y: Tensor, hidden: Collection[Tensor]) -> Iterator[Tail]:
-    """One for each way through the Ifs. `hidden` values are not looked behind."""
-    first = _runnable(y, hidden, ())
+@dataclass(frozen=True)
+class Limits:
+    """Where a tail ends, besides at the layers."""
+
+    hidden: Collection[Tensor] = ()  # values that are not looked behind
+    is_mixture: Callable[[Node], bool] = lambda _: (
+        False
+    )  # a product that is looked behind after all
+
+
+def tails_of(y: Tensor, limits: Limits) -> Iterator[Tail]:
+    """One for each way through the Ifs."""
+    first = _runnable(y, limits, ())
     count = min(first.branchings, _MOST_CHOICES) if first else 0
     others = itertools.islice(itertools.product((0, 1), repeat=count), 1, None)
-    yield from filter(None, (first, *(_runnable(y, hidden, choices) for choices in others)))
+    yield from filter(None, (first, *(_runnable(y, limits, choices) for choices in others)))
 
 
-def _runnable(y: Tensor, hidden: Collection[Tensor], choices: tuple[int, ...]) -> Tail | None:
+def _runnable(y: Tensor, limits: Limits, choices: tuple[int, ...]) -> Tail | None:
     for depth in _DEPTHS:
         try:
-            return Tail(y, hidden, choices, depth)
+            return Tail(y, limits, choices, depth)
         except Error:
             continue
     return None
@@ -55,10 +66,8 @@ def _runnable(y: Tensor, hidden: Collection[Tensor], choices: tuple[int, ...]) -
 class Tail:
     """Its inputs stand for the results of layers, and for the data that it reads itself."""
 
-    def __init__(
-        self, y: Tensor, hidden: Collection[Tensor], choices: tuple[int, ...], depth: int
-    ) -> None:
-        self._op, self._hidden, self._choices = Builder(), hidden, choices
+    def __init__(self, y: Tensor, limits: Limits, choices: tuple[int, ...], depth: int) -> None:
+        self._op, self._limits, self._choices = Builder(), limits, choices
         self._copies: dict[Tensor, Tensor] = {}
         self._branches: dict[Node, int] = {}
         self._stand_ins: dict[Tensor, Tensor] = {}
@@ -66,6 +75,7 @@ class Tail:
         nodes = ancestors([self._result], self._op.scope)
         read = {x for node in nodes for x in node.sources}
         self.sources = {x: own for x, own in self._stand_ins.items() if own in read}
+        self.rank = len(self._result.static_shape or ())
         self.branchings = len(self._branches)
         self.may_bound = not all(
             node.operator in _UNBOUNDING or traits_of(node.operator).rearranges for node in nodes
@@ -81,7 +91,9 @@ class Tail:
 
         def sample(least: float, most: float, signs: tuple[int, ...]) -> Array:
             def draw(x: Tensor, shape: tuple[int, ...]) -> Array:
-                if has_layers and x.node is None:  # beside a layer, data is mostly a mask
+                if (
+                    has_layers and x.node is None and x.stored is None
+                ):  # beside a layer, data is mostly a mask
                     return rng.random(shape)
                 z = rng.uniform(least, most, shape) * rng.choice(signs, shape)
                 return fillers[x](z) if x in fillers else z
@@ -118,6 +130,40 @@ class Tail:
             varying = [axis for axis in varying if y.shape[axis] in widths]
         return varying[0] if len(varying) == 1 else None
 
+    def is_contested(self, steps_back: int = _CONTESTING_LAYERS) -> bool:
+        """Whether the last layers may work across positions, and so show no axis of features.
+
+        So it is where each place on the last axis has a layer of its own, or where the layers
+        before have their features on another axis than these read theirs from.
+        """
+        layers = {
+            x: x.node
+            for x in self.sources
+            if x.node and len(x.shape or ()) == 3 and _is_layer(x.node)
+        }
+        shape = self._result.static_shape or ()
+        if len(self.sources) >= shape[-1] > 1 and self._differs_by_source_along_the_last_axis():
+            return True
+        for x, node in layers.items() if steps_back else ():
+            data = next((each for each in node.operands if not is_stored(each)), None)
+            before = (
+                _runnable(data, self._limits, ())
+                if data is not None and len(data.shape or ()) == 3
+                else None
+            )
+            if before and (
+                before.feature_axis({}) not in (None, _feature_axis_of(x))
+                or before.is_contested(steps_back - 1)
+            ):
+                return True
+        return False
+
+    def _differs_by_source_along_the_last_axis(self) -> bool:
+        levels = dict(zip(self.sources, np.linspace(0.1, 0.9, len(self.sources)), strict=True))
+        y = self._run(lambda x, shape: np.full(shape, levels[x]))
+        line = y.reshape(-1, y.shape[-1])[0]
+        return len(np.unique(line)) == len(line)
+
     def _run(self, draw: Callable[[Tensor, tuple[int, ...]], Array]) -> Array:
         inputs = {f"x{index}": own for index, own in enumerate(self.sources.values())}
         if self._session is None:
@@ -142,11 +188,15 @@ class Tail:
 
     def _made(self, x: Tensor, depth: int) -> Tensor:
         op, node = self._op, x.node
+        if x in self._limits.hidden:
+            return self._stand_in(x)
         if x.const is not None:
             return op.constant(x.const)
         if x.stored is not None:
             return op.variable(x.stored)
-        if node is None or not depth or x in self._hidden or _is_layer(node) or is_random(node):
+        if node is None or not depth or is_random(node):
+            return self._stand_in(x)
+        if _is_layer(node) and not self._limits.is_mixture(node):
             return self._stand_in(x)
         if (same := unrounded(x)) is not x:
             return self._copy(same, depth - 1)
@@ -218,6 +268,19 @@ def unrounded(x: Tensor) -> Tensor:
     return inner.operands[0] if inner and inner.op_type == "QuantizeLinear" else x
 
 
+def is_stored(x: Tensor) -> bool:
+    """Whether it is a weight or a constant, perhaps rearranged or dequantized."""
+    while (
+        x.node
+        and x.const is None
+        and (
+            traits_of(x.node.operator).rearranges or x.node.op_type in ("Cast", "DequantizeLinear")
+        )
+    ):
+        x = x.node.operands[0]
+    return x.const is not None or x.stored is not None
+
+
 def _place_of(x: Tensor) -> int:
     assert x.node is not None
     return next(index for index, y in enumerate(x.node.outputs) if y is x)
@@ -266,4 +329,4 @@ def _feature_axis_of(x: Tensor) -> int | None:
     if any(name in node.op_type for name in _CHANNELS_SECOND) and not channels_last:
         return 1 - x.rank
     on_the_left = node.op_type == "MatMul" and len(node.operands[0].shape or ()) == 2 < x.rank
-    return -2 if on_the_left else -1
+    return -2 if on_the_left and is_stored(node.operands[0]) else -1

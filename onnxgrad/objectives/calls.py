@@ -159,6 +159,7 @@ class Result(Strict[Tensor]):
         values = bound(own, original=original)
         for name in network.changing:  # a meaning goes by the values that the file stores
             bound.state[network.prefix + name].stored = network.model.stored[name]
+        self._trained = {bound.state[network.prefix + name] for name in network.weights}
         self._known = {n: values[n] for n in (*model.outputs, *model.inner_values) if n in values}
         self._inputs, self._network, self._original = list(own.values()), network, original
 
@@ -166,7 +167,7 @@ class Result(Strict[Tensor]):
         """Worked out once, since the trainer later lets go of the file's weights."""
         y, found = self._known[name], self._network.meanings
         if (name, self._original) not in found:
-            found[name, self._original] = meaning_of(y)
+            found[name, self._original] = meaning_of(y, trained=self._trained)
         meaning: Meaning = found[name, self._original]
         return replace(meaning, row_axis=row_axis_of(y, self._inputs))
 
