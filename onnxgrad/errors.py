@@ -46,8 +46,12 @@ class RunError(Error):
     """onnxruntime could not load or run a graph, or a file could not be written."""
 
 
+class WriteError(RunError):
+    """A file could not be written, as when the disk is full."""
+
+
 class RefusedByGraphError(DataError, RunError):
-    """A check that is built into a graph stopped its run."""
+    """A graph cannot take its inputs, as a check in it or one of its nodes found."""
 
 
 class NonFiniteError(Error):

@@ -1,4 +1,4 @@
-"""Everything needed to write gradient rules. The standard rules use nothing else."""
+"""What gradient rules import. Names that docs/writing-rules.md does not show are internal."""
 
 from .autodiff.backward import Site
 from .autodiff.modes import Mode

@@ -1,7 +1,10 @@
 """Building and running test models, and finite differences as the oracle."""
 
+import itertools
 import json
+import os
 import platform
+import sys
 
 import numpy as np
 import onnx
@@ -68,6 +71,29 @@ def run_folder(folder, batches):
         losses.append(results[manifest["loss"]])
         state |= {name: results[output] for name, output in manifest["state"].items()}
     return losses, state
+
+
+def is_killed_at_rename(count, action):
+    """Runs `action` in a child that dies before that rename. False if it makes fewer."""
+    if (child := os.fork()) == 0:
+        renames = itertools.count()
+        sys.addaudithook(
+            lambda event, _: event == "os.rename" and next(renames) == count and os._exit(9)
+        )
+        try:
+            action()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, 9)
+    return status == 9
+
+
+def visible_files(folder):
+    """What any other program finds in a folder."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*")}
+    return {n: p.read_bytes() for n, p in files.items() if p.is_file() and ".onnxgrad-" not in n}
 
 
 def floats(*values):

@@ -110,13 +110,27 @@ def test_without_a_rule_pack_the_error_says_to_install(monkeypatch):
 
 @pytest.mark.parametrize("line", RELEASED.splitlines())
 def test_released_names_and_arguments_stay(line):
-    """A line is a name and its first parameters. Add lines and parameters; remove none."""
+    """A line is a name and its first parameters. What the docs have shown is never removed."""
     path, *parameters = line.split()
     thing = onnxgrad
     for part in path.split("."):
         thing = getattr(thing, part)
     present = list(inspect.signature(thing).parameters) if parameters else []
     assert present[: len(parameters)] == parameters
+
+
+def test_each_released_name_is_shown_in_the_docs():
+    pages = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.stem != "api")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
+    names = [line.split()[0] for line in RELEASED.splitlines()]
+    assert [name for name in names if name.rpartition(".")[2] not in shown] == []
+
+
+def test_no_inner_module_exports_a_name_of_another():
+    for path in (ROOT / "onnxgrad").glob("*/**/*.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        assert not [x.name for x in nodes if isinstance(x, ast.alias) and x.asname == x.name], path
 
 
 def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():

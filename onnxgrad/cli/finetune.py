@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Argument, Option
 
@@ -133,9 +133,10 @@ def finetune(
         elif hold_out is None:
             say("too few to hold any out, so no validation loss: see --validation and --hold-out")
         _reach_untrained_tokens(setup, model, reader, examples, loop.checkpoint)
-        loop.train(setup, model, training, held_out, lambda: len(training.examples), out)
-        if layout and not output.silent:
-            _complete_folder(home_of(out / layout.decoders[0]), home, reader, examples)
+        files, settings = _own_files(model, home, out, reader, examples) if layout else ({}, {})
+        loop.train(setup, model, training, held_out, lambda: len(training.examples), out, files)
+        for key, value in settings.items():
+            say(f"set {key} to {json.dumps(value)} there, to suit the answers")
         if own_checkpoint and not output.silent:
             own_checkpoint.unlink(missing_ok=True)
 
@@ -216,10 +217,17 @@ def _reach_untrained_tokens(
     setup.lora = [*setup.lora, layer.weight]
 
 
-def _complete_folder(tuned: Path, source: Path, reader: "Reader", examples: "Examples") -> None:
-    from ..tasks.chat.runtime_files import needed_settings, replace_tokenizer, write_settings
+def _own_files(
+    model: Path, home: Path, out: Path, reader: "Reader", examples: "Examples"
+) -> tuple[dict[str, bytes | None], dict[str, Any]]:
+    """The files in which the tuned folder differs from its source, and the settings in those."""
+    from ..model.language.writer import check_destination
+    from ..tasks.chat.runtime_files import changed_settings, needed_settings, replaced_tokenizer
 
-    if not any(reader.tokenizer.folder.samefile(folder) for folder in (source, tuned)):
-        replace_tokenizer(tuned, source, reader.tokenizer.folder)
-    for key, value in write_settings(tuned, needed_settings(reader, examples)).items():
-        say(f"set {key} to {json.dumps(value)} there, to suit the answers")
+    changed, settings = changed_settings(home, needed_settings(reader, examples))
+    own = {**replaced_tokenizer(home, reader.tokenizer.folder), **changed}
+    within = home.relative_to(model.absolute()) if home.is_relative_to(model.absolute()) else Path()
+    files = {(within / name).as_posix(): data for name, data in own.items()}
+    if files:
+        check_destination(model, out, files)
+    return files, settings

@@ -38,8 +38,9 @@ def grad(
     stop_gradient: options.StopGradient = None,
 ) -> None:
     """Write a copy of a model that also computes gradients."""
+    from ..files.outputs import check_writable
     from ..files.reader import load
-    from ..files.writer import check_writable, save
+    from ..files.writer import save
     from ..gradients.traced import trace
     from ..gradients.transforms import forward, reverse, seeding
     from ..graph.names import quoted

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from ..errors import Error, UsageError, notify
+from ..errors import Error, UsageError, WriteError, notify
 from . import options, output
+from .disk_room import rescued, room_for_run
 from .output import complain, counted, say, table
 from .output_checks import check_outputs
 from .trainer_flags import Setup
@@ -137,6 +138,7 @@ class Loop:
         validation: Any,
         count_rows: Callable[[], int],
         out: Path,
+        files: dict[str, bytes | None] | None = None,
     ) -> None:
         from ..data.splits import held_out_count
 
@@ -162,19 +164,25 @@ class Loop:
                 trainer.save_adapter(Path(trial, "trial.onnx_adapter"))
         if self.checkpoint and self.checkpoint.exists():
             say(f"resuming from {self.checkpoint}")
-        if self.unfreeze_after:
-            later = trainer.weight_shapes
-            trainer.set_trainable(train=[], freeze=setup.freeze)
-            if trainer.weight_shapes == later:
-                notify("--unfreeze-after finds nothing more to train: name weights with --train")
-            self._fit(trainer, data, validation, self.unfreeze_after)
-            trainer.set_trainable(setup.train or None, setup.freeze)
-        self._fit(trainer, data, validation, self.epochs)
-        trainer.save(out, inference=self.inference)
-        say(f"wrote {out}")
-        if self.adapter:
-            trainer.save_adapter(self.adapter, self.adapter_base)
-            say(f"wrote {self.adapter}")
+        copies = 1 + len(setup.chosen_optimizer().slots) + self.keep_best + (self.accumulate > 1)
+        room = room_for_run(trainer, model, [out, self.adapter_base], self.checkpoint, copies)
+        with rescued(trainer, WriteError), room:
+            if self.unfreeze_after:
+                later = trainer.weight_shapes
+                trainer.set_trainable(train=[], freeze=setup.freeze)
+                if trainer.weight_shapes == later:
+                    notify(
+                        "--unfreeze-after finds nothing more to train: name weights with --train"
+                    )
+                self._fit(trainer, data, validation, self.unfreeze_after)
+                trainer.set_trainable(setup.train or None, setup.freeze)
+            self._fit(trainer, data, validation, self.epochs)
+        with rescued(trainer, Error):
+            trainer.save(out, inference=self.inference, files=files)
+            say(f"wrote {out}")
+            if self.adapter:
+                trainer.save_adapter(self.adapter, self.adapter_base)
+                say(f"wrote {self.adapter}")
         if self.adapter_base:
             say(f"wrote {self.adapter_base}")
         if self.plot and not output.silent:

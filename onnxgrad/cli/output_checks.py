@@ -33,7 +33,7 @@ def check_outputs(
         check_model_paths(list(files), read)
     for place, folder in places.items():
         if place not in files:
-            read += check_destination(folder, place)
+            read += check_destination(folder, place, {})
             if any(path and real(path).parent == real(place) for path in others):
                 real(place).mkdir(exist_ok=True)
     written = [real(check_writable(path, read)) for path in [*files, *others] if path]

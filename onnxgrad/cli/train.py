@@ -60,9 +60,7 @@ def export(
     setup: Setup,
     example: Annotated[
         Path | None,
-        Option(
-            "--example", "--data", metavar="FILE", help="Data that shows an objective its batches."
-        ),
+        Option("--example", metavar="FILE", help="Data that shows an objective its batches."),
     ] = None,
     shared_weights: Annotated[
         bool, Option("--shared-weights", help="Store frozen weights once, for all three graphs.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ from ..graph.types import Array
 from ..runtime.feeds import as_array
 
 MOST_LOADED_BYTES = 16 << 30
+_PICKLED = re.compile("Object arrays cannot be loaded|Python objects in dtype")  # NumPy's words
 _UNREADABLE = (
     OSError,
     ValueError,
@@ -49,7 +51,7 @@ def read_arrays(path: str | os.PathLike[str], choose: Chooser = list) -> dict[st
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     except (*_UNREADABLE, safetensors.SafetensorError) as error:
-        if "object" in str(error).lower():
+        if isinstance(error, ValueError) and _PICKLED.search(str(error)):
             cause = "it holds pickled Python objects, which are unsafe to load. Save plain arrays"
             raise DataError(f"cannot read {path}: {cause}, padded to one length") from None
         raise DataError(

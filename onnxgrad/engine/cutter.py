@@ -12,8 +12,9 @@ from ..errors import DataError, Error, UsageError, notify
 from ..graph.types import Array
 from ..model.opened import ALONE
 from ..objectives.attacher import Target
+from ..objectives.batch import RowAxis
 from ..objectives.objective import LOSS
-from ..rows.batches import Batch, BatchSpec, RowAxis
+from ..rows.batches import Batch, BatchSpec
 from ..rows.parts import Part, parts_of
 from ..rows.tracker import Meeting, Trouble
 from .ranks import Group

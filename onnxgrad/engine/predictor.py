@@ -14,7 +14,8 @@ from ..errors import DataError
 from ..graph.builder import Builder
 from ..graph.types import Array
 from ..model.networks import BoundNetwork, Network, as_declared
-from ..rows.batches import Batch, BatchSpec, RowAxis
+from ..objectives.batch import RowAxis
+from ..rows.batches import Batch, BatchSpec
 from ..rows.parts import parts_of
 from ..rows.tracker import Meeting
 from ..runtime.feeds import conformed

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ..data.datasets import RowOrder
 from ..graph.types import Type
 from ..model.networks import Network
-from ..rows.batches import BatchSpec, RowAxis
+from ..objectives.batch import RowAxis
+from ..rows.batches import BatchSpec
 from ..rows.tracker import Meeting, Trouble
 from .row_proofs import ModelRows, RowLayout, rows_in_model, rows_of_one
 from .step import Shapes

@@ -15,9 +15,9 @@ from ..graph.types import type_from_proto
 from ..graph.values import Tensor, ancestors, with_nested
 from ..model.meanings import row_axis_of
 from ..model.networks import BoundNetwork, Network, master_dtype
+from ..objectives.batch import RowAxis
 from ..objectives.means import Term
 from ..objectives.objective import LOSS
-from ..rows.batches import RowAxis
 from ..rows.tracker import Meeting, Rows, RowTracker, Trouble, worst
 from .step import Shapes, Step, StepGraph
 

@@ -305,7 +305,12 @@ class Stepper:
                 with collector_paused():
                     built[key] = kind(self.step, state, shapes, self.threads)
             except Error:
-                if key is None or key in state.specialized or not self._has_branches:
+                if key is None or key in state.specialized:
+                    raise
+                if not self._has_branches:
+                    # A graph for any shapes fails only as it runs, and then names the wrong input.
+                    general = GradientProgram(self.step, state, None, self.threads)
+                    general.run(Part(batch, 0, 1), np.ones(len(self._groups[0])))
                     raise
                 # These shapes may be wrong only for a branch that this batch does not take.
                 self._most_specialized, self._trusts_shapes = 0, False

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..graph.types import Array
-from ..rows.batches import Batch, BatchSpec, RowAxis
+from ..objectives.batch import RowAxis
+from ..rows.batches import Batch, BatchSpec
 from ..rows.parts import Part
 from .tally import SUMS, Tally
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,28 @@ def apply_state(model: ModelsLike, state: PathLike, output: PathLike) -> None:
         raise DataError(f"{path} was trained from {what}: give the same")
     if not any(own_values(key, tensors) for key in keys):
         raise DataError(f"{path} holds no weights of {quoted(keys)}")
-    save_all({key: _applied(key, m, tensors, about, path) for key, m in sources.items()}, output)
+    applied = {key: _applied(key, m, tensors, about, path) for key, m in sources.items()}
+    if about.get("kind") != "checkpoint":
+        _check_whole(tensors, about, path, sources)
+    save_all(applied, output)
+
+
+def _check_whole(
+    tensors: Mapping[str, Array], about: Mapping[str, Any], path: Path, keys: Iterable[str]
+) -> None:
+    """A weight that the state lacks would keep its untrained value without a word."""
+    if "weights" not in about:  # a client may have kept only a part of the metadata
+        with contextlib.suppress(DataError):
+            beside = _manifest_for(path, tensors)
+            about = beside if beside.get("model") == about.get("model") else about
+    parted = (name.rpartition(".") for name in tensors)
+    with_slots = [weight for weight, _, slot in parted if weight and slot in SLOT_NAMES]
+    trained = dict.fromkeys([*about.get("weights", ()), *with_slots])
+    own = tuple(map(prefix_of, keys))
+    if missing := [name for name in trained if name.startswith(own) and name not in tensors]:
+        raise DataError(
+            f"{path} lacks {quoted(missing)}, which trained: save the whole state, and apply that"
+        )
 
 
 def _values_in_checkpoint(

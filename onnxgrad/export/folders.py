@@ -62,7 +62,7 @@ def write_folder(
         replaced = _replaced_manifest(place, inputs, shared_weights)
         earlier = _earlier_states(place, replaced)
         graphs, arrays, manifest = exported(step, values, slots, steps_made, rate)
-        files: dict[str, Model | Callable[[Path], object]] = dict(graphs)
+        files: dict[str, Model | Callable[[Path], object] | None] = dict(graphs)
         if shared_weights:
             pointing, write_data = with_shared_data(list(graphs.values()), WEIGHTS)
             if write_data:
@@ -72,12 +72,12 @@ def write_folder(
                 notify("shared_weights has nothing to share: the weights are all in the state")
         manifest = {"format": FORMAT, **manifest, **origin, DIGEST: digest_of(arrays)}
         text = json.dumps(manifest | ({EARLIER: earlier} if earlier else {}), indent=2) + "\n"
-        files[STATE] = lambda path: write_tensors(path, arrays, {"kind": "state", **origin})
+        about = {"kind": "state", **origin, "weights": manifest["weights"]}
+        files[STATE] = lambda path: write_tensors(path, arrays, about)
         files[MANIFEST] = lambda path: path.write_text(text, encoding="utf-8")
-        data = real(place) / WEIGHTS
-        is_outdated = SHARED in replaced and WEIGHTS not in files and data.is_file()
-        outdated = [data] if is_outdated and data not in map(real, inputs) else []
-        save_together({place / name: content for name, content in files.items()}, outdated)
+        if SHARED in replaced and real(place / WEIGHTS) not in map(real, inputs):
+            files.setdefault(WEIGHTS, None)
+        save_together(place, {place / name: content for name, content in files.items()})
 
     fill_folder(folder, write)
 
@@ -109,9 +109,8 @@ def _replaced_manifest(folder: Path, inputs: Collection[Path], shares: bool) -> 
 
 def _earlier_states(folder: Path, manifest: Mapping[str, Any]) -> dict[str, Any]:
     """What each client's state came from, which only the manifest being replaced knows."""
-    origin = {
-        key: manifest[key] for key in ("model", "adaptation", "tied", "metadata") if key in manifest
-    }
+    keys = ("model", "adaptation", "tied", "metadata", "weights")
+    origin = {key: manifest[key] for key in keys if key in manifest}
     known, found = manifest.get(EARLIER, {}), {}
     for path in folder.glob("*.safetensors") if known else client_states(folder, manifest):
         with contextlib.suppress(DataError):

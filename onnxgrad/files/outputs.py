@@ -8,14 +8,14 @@ import stat
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from ..errors import RunError, UsageError
+from ..errors import UsageError, WriteError
 from .reader import PathLike
-from .staged_files import as_it_will_be, sole_writer, staged
+from .staged_files import as_it_will_be, resolved, sole_writer, staged
 
 
 def real(path: PathLike) -> Path:
     """Writing goes to where a link leads, so that it stays a link."""
-    return Path(os.path.realpath(path))
+    return resolved(path)
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def write_errors(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RunError(f"cannot write {as_it_will_be(path)}: {error.strerror or error}") from None
+        raise WriteError(f"cannot write {as_it_will_be(path)}: {error.strerror or error}") from None
 
 
 def check_writable(path: PathLike, inputs: Collection[Path] = ()) -> Path:
@@ -32,10 +32,11 @@ def check_writable(path: PathLike, inputs: Collection[Path] = ()) -> Path:
         if not place.parent.is_dir():
             folder = place.parent if path.is_symlink() else path.parent
             raise UsageError(f"cannot write {path}: the folder {folder} does not exist")
-        if os.path.lexists(place):
-            _check_replaceable(path, inputs)
+        with sole_writer(place.parent):
+            if os.path.lexists(place):
+                _check_replaceable(path, inputs)
         with staged(place.parent) as stage:  # only trying tells, as on a read-only mount
-            (stage.new / place.name).touch()
+            stage.aside(place).touch()
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another path") from None
     return path
@@ -67,4 +68,11 @@ def fill_folder(folder: PathLike, write: Callable[[Path], object]) -> None:
                         return
         if not place.is_dir():
             raise UsageError(f"cannot write {folder}: it is a file, and a folder is needed")
+        clear_up(place)
         write(place)
+
+
+def clear_up(folder: Path) -> None:
+    """Finish or undo what a killed writer left in the folder."""
+    with sole_writer(folder):
+        pass

@@ -11,9 +11,11 @@ from google.protobuf.message import DecodeError
 
 from ..errors import ModelError, UsageError
 from ..graph.data_files import DataFile
+from ..graph.names import quoted
 from ..graph.stored import FileSlice, Stored
 from ..graph.types import UNKNOWN, dtype_of
 from .model import Model, all_tensors, make_stub
+from .staged_files import resolved
 from .structure import MOST_NESTING, MOST_TENSOR_BYTES, check_structure
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -54,7 +56,7 @@ def load(model: ModelLike | Model) -> Model:
     except ModelError as error:
         raise ModelError(f"{path or 'the model'}: {error}") from None
     data_files = {stored.data.file.path for stored in data if isinstance(stored.data, FileSlice)}
-    files = data_files | ({path.resolve()} if path else set())
+    files = data_files | ({resolved(path)} if path else set())
     # Only a fresh message gives back the memory that the tensors took.
     skeleton = onnx.ModelProto.FromString(proto.SerializeToString())
     return Model(skeleton, data, frozenset(files), external=bool(data_files))
@@ -62,6 +64,10 @@ def load(model: ModelLike | Model) -> Model:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
+        if path.is_dir():
+            files = [str(file) for each in ("*.onnx", "onnx/*.onnx") for file in path.glob(each)]
+            which = f"it holds {quoted(sorted(files)) or 'none'}"
+            raise ModelError(f"{path} is a folder, and an .onnx file is needed: {which}")
         size = path.stat().st_size
         with path.open("rb") as file:
             head = file.read(32)
@@ -143,7 +149,7 @@ def _locate(
         raise ModelError(f"{what} is given offset {offset} and length {length} for {nbytes} bytes")
     if path not in opened:
         try:
-            opened[path] = DataFile(path.resolve(), hold=len(opened) < _MOST_HELD_FILES)
+            opened[path] = DataFile(resolved(path), hold=len(opened) < _MOST_HELD_FILES)
         except OSError as error:
             raise ModelError(f"{what} cannot be read: {error.strerror}") from None
     size, end = opened[path].size, int(offset) + nbytes

@@ -13,9 +13,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..errors import DataError, RunError
+from ..errors import DataError, WriteError
 from ..graph.types import Array, code_of
 from .model import Model
+from .staged_files import as_it_will_be
 from .writer import written_aside
 
 FORMAT = 1
@@ -55,7 +56,7 @@ def write_tensors(
         try:
             safetensors.numpy.save_file(arrays, aside, metadata)
         except safetensors.SafetensorError as error:
-            raise RunError(f"cannot write {path}: {error}") from None
+            raise WriteError(f"cannot write {as_it_will_be(path)}: {error}") from None
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:

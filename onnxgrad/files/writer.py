@@ -6,16 +6,17 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import UsageError, notify
 from .model import Model, all_tensors, fill_stub, point_outside
-from .outputs import check_writable as check_writable
-from .outputs import fill_folder, real, write_errors
+from .outputs import check_writable, real, write_errors
 from .reader import PathLike
 from .staged_files import Stage, sole_writer, staged
 
@@ -25,34 +26,28 @@ MOST_INLINE_BYTES = 1800 << 20  # leaves the graph room under protobuf's 2 GB
 LEAST_EXTERNAL_BYTES = 4096  # shape inference must be able to read the small ones
 ALIGNMENT = 4096  # lets onnxruntime map the data instead of reading it
 
+# What each path is to hold: a model, what a function writes, or nothing any more.
+Contents: TypeAlias = dict[Path, Model | Callable[[Path], object] | None]
+
 
 @contextlib.contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` only if all goes well."""
     place = real(path)
     with write_errors(path), staged(place.parent) as stage:
-        yield stage.new / place.name
+        yield stage.aside(place)
         with sole_writer(place.parent):
-            stage.commit([place.name])
+            stage.commit_one(place.name)
 
 
 def save(model: Model, path: PathLike) -> list[Path]:
     """Write the model, with a data file if it came with one or needs one. Returns the files."""
     path = check_writable(path, model.files)
     with write_errors(path):
-        data = [file for file in save_together({path: model}) if file != real(path)]
+        data = [
+            file for file in save_together(real(path).parent, {path: model}) if file != real(path)
+        ]
     return [path, *(path.with_name(f.name) if _stays_in_folder(path) else f for f in data)]
-
-
-def save_in_folder(models: Mapping[str, Model], folder: PathLike) -> None:
-    """Write each model under its file name: all of them, or none."""
-    inputs = {file for model in models.values() for file in model.files}
-
-    def write(place: Path) -> None:
-        paths = check_model_paths([place / name for name in models], inputs)
-        save_together(dict(zip(paths, models.values(), strict=True)))
-
-    fill_folder(folder, write)
 
 
 def check_model_paths(paths: list[Path], inputs: Collection[Path]) -> list[Path]:
@@ -63,43 +58,49 @@ def check_model_paths(paths: list[Path], inputs: Collection[Path]) -> list[Path]
     return paths
 
 
-def save_together(
-    files: Mapping[Path, Model | Callable[[Path], object]], outdated: Collection[Path] = ()
-) -> list[Path]:
-    """Write models, and other files by their functions, before any is moved into its place.
-
-    The `outdated` files go at that same time.
-    """
+def save_together(folder: Path, contents: Contents) -> list[Path]:
+    """Give files in or below `folder` these contents, all at once. Returns the files written."""
+    files = {path: content for path, content in contents.items() if content is not None}
     if len(set(map(real, files))) < len(files):
         raise UsageError(f"some of {', '.join(map(str, files))} are links to one file")
     inputs = {file for each in files.values() if isinstance(each, Model) for file in each.files}
+    top = real(folder)
+
+    def root_of(place: Path) -> Path:
+        """A link can lead out of the folder, to where a rename from it does not reach."""
+        return top if place.is_relative_to(top) else place.parent
+
+    obsolete = [real(path.parent) / path.name for path in contents if path not in files]
+    shares = Counter(map(root_of, [*map(real, files), *obsolete]))
     with contextlib.ExitStack() as stack:
-        # Links can lead to several folders. All writers lock those in the same order.
-        folders = sorted({real(path).parent for path in files})
-        stages = {folder: stack.enter_context(staged(folder)) for folder in folders}
+        # All writers lock the folders in the same order.
+        stages = {root: stack.enter_context(staged(root)) for root in sorted(shares)}
         models = {}
         for path, content in files.items():
-            stage = stages[real(path).parent]
+            stage = stages[root_of(real(path))]
             if isinstance(content, Model):
                 models[path] = _StagedModel(content, path, stage)
             else:
-                content(stage.new / real(path).name)
-        for folder in folders:
-            stack.enter_context(sole_writer(folder))
-        written, obsolete = [], list(outdated)
+                content(stage.aside(real(path)))
+        for root in stages:
+            stack.enter_context(sole_writer(root))
+        written = []
         for path in files:
             if path in models:
                 own = [old for old in _data_files_of(real(path)) if real(old) not in inputs]
                 # A lone model is replaced by one rename, so its old data must stay until then.
-                together = sum(real(other).parent == real(path).parent for other in files) > 1
-                written += models[path].finish(reusable=own if together else [])
+                written += models[path].finish(own if shares[root_of(real(path))] > 1 else [])
                 obsolete += [old for old in own if old not in written]
             written.append(real(path))
-        for folder, stage in stages.items():
-            stage.commit(
-                [file.name for file in written if file.parent == folder],
-                [file.name for file in obsolete if file.parent == folder],
+        for root, stage in stages.items():
+            new, old = (
+                [file.relative_to(root).as_posix() for file in each if root_of(file) == root]
+                for each in (written, obsolete)
             )
+            if shares[root] == 1 and new:
+                stage.commit_one(new[-1], new[:-1], old)
+            else:
+                stage.commit_all(new, old)
     return written
 
 
@@ -115,7 +116,7 @@ class _StagedModel:
         if large and not _stays_in_folder(path):
             notify(f"{path} is a link: open {self._place}, beside which the data file is written")
         self._outside: list[tuple[onnx.TensorProto, int, int]] = []
-        self._data = stage.new / self._place.name
+        self._data = stage.aside(self._place)
         with self._data.open("wb") as file:
             for tensor, stored in stubs:
                 if external and stored.nbytes >= LEAST_EXTERNAL_BYTES and stored.dtype != object:
@@ -130,10 +131,10 @@ class _StagedModel:
         names = _data_names(self._place, self._suffix)
         data = next(name for name in names if name in reusable or not os.path.lexists(name))
         if self._outside:
-            self._data.replace(self._stage.new / data.name)
+            self._data.replace(self._stage.aside(data))
         for tensor, offset, length in self._outside:
             point_outside(tensor, location=data.name, offset=offset, length=length)
-        (self._stage.new / self._place.name).write_bytes(self._proto.SerializeToString())
+        self._stage.aside(self._place).write_bytes(self._proto.SerializeToString())
         return [data] if self._outside else []
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import sys
 import threading
 import weakref
 import zlib
@@ -25,6 +27,7 @@ class DataFile:
     def __init__(self, path: Path, hold: bool) -> None:
         self.path, self._lock = path, threading.Lock()
         self._checksums: dict[tuple[int, int], int] = {}
+        self._maps = weakref.WeakValueDictionary[tuple[int, int, int], mmap.mmap]()
         self._held: BinaryIO | None = None
         file = path.open("rb")
         self._stamp = _stamp_of(file)
@@ -36,11 +39,22 @@ class DataFile:
             file.close()
 
     def mapped(self, offset: int, length: int) -> Array:
+        # With a file for each tensor, there may be more files than the process can have open.
+        if self._held is None:
+            return np.frombuffer(b"".join(self.chunks(offset, length)), np.uint8)
         if self._was_touched():
             for _ in self.chunks(offset, length):  # compares them with what they were
                 pass
+        # Each map keeps a descriptor open, so the tensors that are in use share one.
         with self._opened() as file:
-            return np.asarray(np.memmap(file, np.uint8, "r", offset, length))
+            whole = self._maps.get(stamp := _stamp_of(file))
+            if whole is None:
+                whole = self._maps[stamp] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        view = np.frombuffer(whole, np.uint8, length, offset)
+        if sys.platform != "win32":  # or its pages would count as used until the whole map goes
+            gap = offset % mmap.PAGESIZE
+            weakref.finalize(view, whole.madvise, mmap.MADV_DONTNEED, offset - gap, length + gap)
+        return view
 
     def chunks(self, offset: int, length: int) -> Iterator[bytes]:
         checksum = 0

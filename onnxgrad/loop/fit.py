@@ -19,8 +19,8 @@ import numpy as np
 
 from ..data.datasets import Dataset
 from ..errors import DataError, UsageError, notify
+from ..files.outputs import check_writable
 from ..files.tensor_files import as_json
-from ..files.writer import check_writable
 from ..objectives.objective import LOSS
 from .callback_marks import was_killed_in_on_epoch
 from .checkpoints import Checkpoint

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import UsageError
+from ..files.outputs import check_writable
 from ..files.reader import PathLike
-from ..files.writer import check_writable, written_aside
+from ..files.writer import written_aside
 from ..objectives.objective import LOSS
 
 

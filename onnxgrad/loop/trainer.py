@@ -19,8 +19,8 @@ from ..engine.step_profile import profile_step
 from ..errors import NonFiniteError, UsageError, notify
 from ..export.adapters import save_adapter
 from ..files.inference_mode import for_inference
+from ..files.outputs import check_writable
 from ..files.reader import PathLike
-from ..files.writer import check_writable
 from ..graph.names import Patterns
 from ..graph.types import Array
 from ..model.adapters.head import Head
@@ -34,7 +34,7 @@ from ..objectives.named import LossLike, next_token_among
 from ..objectives.objective import ObjectiveFunction
 from ..runtime.cuda import CUDA
 from ..runtime.providers import choose_provider
-from ..runtime.sweeps import available_cores
+from ..runtime.session import available_cores
 from .checkpoints import Checkpoint
 from .datasets import as_batches, checked_dataset, datasets_for_fit
 from .exclusive import Exclusive, exclusive
@@ -301,19 +301,28 @@ class Trainer(Exclusive):
         return profile_step(stepper, stepper.spec.conformed(given))
 
     @exclusive
-    def save(self, path: PathLike, *, inference: bool = False) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        inference: bool = False,
+        files: Mapping[str, bytes | None] | None = None,
+    ) -> None:
         """Write the user's own graph with the trained values, and any head or adapters.
 
         A language model's folder is written as a folder. For a dict of models, `path` is a
         folder, which gets `<key>.onnx` or `<key>/` for each. With `inference`, the file has
-        Dropout off and uses its running statistics, as `predict` does.
+        Dropout off and uses its running statistics, as `predict` does. A language model's folder
+        also gets `files`, by their paths in it. None leaves out a file of the source.
         """
         self._run.check_weights()
         if self._group.rank == 0:
             models = self._run.models.with_trained(self._run.state.values())
             models = {key: each.described(self._run.metadata) for key, each in models.items()}
             save_all(
-                {k: m.changed(for_inference) if inference else m for k, m in models.items()}, path
+                {k: m.changed(for_inference) if inference else m for k, m in models.items()},
+                path,
+                files,
             )
 
     @exclusive

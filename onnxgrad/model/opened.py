@@ -15,11 +15,11 @@ from ..files.model import Model
 from ..files.outputs import fill_folder
 from ..files.reader import ModelLike, PathLike, load
 from ..files.tensor_files import fingerprint
-from ..files.writer import save, save_in_folder
+from ..files.writer import Contents, check_model_paths, save, save_together
 from ..graph.types import Array
 from .adapters.adapted import Adapted
 from .language.folders import Folder, is_folder, open_language_model
-from .language.writer import save_language_model
+from .language.writer import OtherFiles, folder_contents
 from .weights.grids import as_stored
 
 ModelsLike: TypeAlias = ModelLike | Mapping[str, ModelLike]
@@ -104,25 +104,41 @@ class Trained:
 
         return self.changed(noted) if metadata else self
 
-    def save(self, path: PathLike) -> None:
-        if self.folder and self.folder.path:
-            save_language_model(self.folder, self.files, path)
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.folder and self.folder.path)
+
+    def contents(self, place: Path, others: OtherFiles | None = None) -> Contents:
+        """What to write at `place`, inside a folder that the user named."""
+        if self.folder and self.is_folder:
+            return folder_contents(self.folder, self.files, place, others or {})
+        (lone,) = self.files.values()
+        return {place: lone}
+
+    def save(self, path: PathLike, others: OtherFiles | None = None) -> None:
+        if self.is_folder:
+            fill_folder(path, lambda place: save_together(place, self.contents(place, others)))
         else:
             (lone,) = self.files.values()
             save(lone, path)
 
 
-def save_all(models: Mapping[str, Trained], path: PathLike) -> None:
+def save_all(
+    models: Mapping[str, Trained], path: PathLike, others: OtherFiles | None = None
+) -> None:
     """One model to `path`. Of a dict, a file goes to `<key>.onnx` in it and a folder to `<key>`."""
+    if others and not (ALONE in models and models[ALONE].is_folder):
+        raise UsageError("`files` can only be saved into the folder of one language model")
     if ALONE in models:
-        models[ALONE].save(path)
+        models[ALONE].save(path, others)
         return
+    inputs = {file for each in models.values() for m in each.files.values() for file in m.files}
 
     def write(place: Path) -> None:
-        files = {f"{k}.onnx": each.files[ALONE] for k, each in models.items() if not each.folder}
-        save_in_folder(files, place)
+        contents: Contents = {}
         for key, each in models.items():
-            if each.folder:
-                each.save(place / key)
+            contents |= each.contents(place / (key if each.is_folder else f"{key}.onnx"))
+        check_model_paths([p for p, each in contents.items() if isinstance(each, Model)], inputs)
+        save_together(place, contents)
 
     fill_folder(path, write)

@@ -13,8 +13,7 @@ from ..errors import DataError, UsageError, notify
 from ..graph.names import quoted
 from ..graph.types import Array, Dim, Type
 from ..objectives.attacher import Labels
-from ..objectives.batch import SEPARATOR, Form
-from ..objectives.batch import RowAxis as RowAxis
+from ..objectives.batch import SEPARATOR, Form, RowAxis
 from ..objectives.row_weights import SAMPLE_WEIGHT
 from ..runtime.feeds import as_array, conform, fits, require_keys
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from ..graph.types import Array, code_of
-from .session import runtime_errors
+from .failures import runtime_errors
 
 
 def write_adapter(path: Path, parameters: Mapping[str, Array]) -> None:

@@ -12,8 +12,9 @@ from onnx import helper
 from ..files.model import Model
 from ..graph.types import code_of
 from .buffers import DeviceBuffer, HostBuffer, HostView, View
+from .failures import runtime_errors
 from .providers import Provider
-from .session import Session, runtime_errors
+from .session import Session
 from .sweeps import SUM, Spans
 
 _ONE = "one"

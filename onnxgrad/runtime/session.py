@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
-from ..errors import Error, NonFiniteError, RefusedByGraphError, RunError, UsageError
+from ..errors import NonFiniteError, RunError, UsageError
 from ..files.model import Model, fill_stub
-from ..graph.tracer import COMPLAINT
 from ..graph.types import code_of
 from . import webgpu
 from .buffers import DeviceView, HostView, View
+from .failures import runtime_errors
 from .library import Library
 from .providers import CPU, Provider
 from .text import text_value
 
 _LEAST_SHARED_BYTES = 1 << 16
 _NO_FEEDS: Mapping[str, Any] = {}
-_COMPLAINT = re.compile(rf"Name:'{COMPLAINT}(.*?)\.\d*' Status Message")
-_SOURCE_LOCATION = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
-    r"|\S+\.(cc|h):\d+ (\S+ )?\S+::\S*\(.*?\)( const)?( \[with.*?\])? "
-)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Rhythm(enum.Enum):
@@ -38,20 +37,6 @@ class Rhythm(enum.Enum):
     # Each thread then finds its share of a tensor in its own cache. But a late thread's share is
     # cut up anew, so results repeat exactly only if no kernel's rounding depends on the cuts.
     RAPID_IN_EQUAL_SHARES = enum.auto()
-
-
-@contextlib.contextmanager
-def runtime_errors(action: str) -> Iterator[None]:
-    """onnxruntime's exceptions have no base class of their own."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if complaint := _COMPLAINT.search(str(error)):
-            raise RefusedByGraphError(complaint[1]) from error
-        cause = " ".join(_SOURCE_LOCATION.sub("", str(error)).split())
-        raise RunError(f"onnxruntime could not {action}: {cause}") from error
 
 
 class Session:
@@ -76,7 +61,7 @@ class Session:
         self.inputs = [entry.name for entry in model.inputs if entry.name not in frozen]
         self._frozen, self._guard = frozen, Session(guard, threads=1) if guard else None
         self._look_over = partial(_look_over, guard=self._guard, expects_nan=_tests_for_nan(model))
-        self.outputs = model.outputs
+        self.outputs, self._graph = model.outputs, model.proto.graph
         options = _options(threads, profile_to, rhythm)
         if self.provider.name == webgpu.WEBGPU:
             webgpu.add_to(options, (node.name for graph in model.graphs for node in graph.node))
@@ -118,7 +103,7 @@ class Session:
         names = list(outputs or self.outputs)
         if self.provider.name != CPU:
             self._look_over(feeds)
-        with runtime_errors("run the graph"):
+        with runtime_errors("run the graph", self._graph, feeds):
             return dict(
                 zip(names, self._session.run(names, {**feeds, **self._frozen}), strict=True)
             )
@@ -129,7 +114,13 @@ class Session:
 
     def bind(self, inputs: Mapping[str, View], outputs: Mapping[str, View]) -> Binding:
         return Binding(
-            self._session, inputs, outputs, self._frozen, self.provider.name != CPU, self._look_over
+            self._session,
+            self._graph,
+            inputs,
+            outputs,
+            self._frozen,
+            self.provider.name != CPU,
+            self._look_over,
         )
 
     def end_profiling(self) -> Path:
@@ -142,6 +133,7 @@ class Binding:
     def __init__(
         self,
         session: Any,
+        graph: onnx.GraphProto,
         inputs: Mapping[str, View],
         outputs: Mapping[str, View],
         frozen: Mapping[str, Any],
@@ -149,7 +141,7 @@ class Binding:
         look_over: Callable[[Mapping[str, Any]], None],
     ) -> None:
         """Off the CPU, some nodes may run where their inputs are not."""
-        self._session, self._binding = session, session.io_binding()
+        self._session, self._graph, self._binding = session, graph, session.io_binding()
         self._views = inputs, outputs, frozen  # the binding holds only addresses
         for name, value in frozen.items():
             self._binding.bind_ortvalue_input(name, value)
@@ -187,7 +179,7 @@ class Binding:
 
     def run_on(self, feeds: Mapping[str, Any], fetched: Sequence[str] = ()) -> dict[str, Any]:
         """Run with more inputs. `fetched` is for bindings that tie no output to a buffer."""
-        with runtime_errors("run the graph"):
+        with runtime_errors("run the graph", self._graph, feeds):
             for name in fetched:  # bound afresh, since the last run's sizes would be enforced
                 self._binding.bind_output(name)
             self.run(feeds)
@@ -224,7 +216,9 @@ def _on_the_host(view: HostView) -> tuple[Any, ...]:
 def _options(threads: int | None, profile_to: Path | None, rhythm: Rhythm) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = threads or 0
+    # Given 0, onnxruntime pins a thread to each physical core, even one that the process was denied.
+    cores = available_cores()
+    options.intra_op_num_threads = threads or (0 if cores == os.cpu_count() else cores)
     # Following the file's order frees activations early. A memory pattern would hold them all,
     # and planned reuse holds each until another tensor of its size comes.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED

@@ -7,7 +7,6 @@ output. In a general graph such sharing gives wrong results.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeAlias
@@ -16,8 +15,9 @@ import numpy as np
 
 from ..files.model import Model
 from .buffers import HostBuffer, HostView, View
+from .failures import runtime_errors
 from .library import DOMAIN, Library
-from .session import Binding, Session, runtime_errors
+from .session import Binding, Session, available_cores
 
 SUM = "sum"  # an optional scalar output, which is added up over the whole buffer
 # A piece's temporaries stay in the core's cache, so a dozen nodes cost about one pass over memory.
@@ -25,10 +25,6 @@ PIECE_SIZE = 1 << 16
 _LEAST_PIECES_PER_THREAD = 4
 
 Spans: TypeAlias = Sequence[tuple[int, int]]  # the start and the end of parts of a buffer
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Sweep(Protocol):

@@ -138,7 +138,7 @@ def test_nesting_up_to_the_limit_works():
 def test_a_missing_file_or_a_folder(tmp_path, cli):
     cli("inspect", tmp_path / "nothing.onnx").assert_refused("No such file")
     cli("inspect", tmp_path).assert_refused("is a folder")
-    cli("check", tmp_path).assert_refused("directory")
+    cli("check", tmp_path).assert_refused("is a folder")
 
 
 def test_data_files_that_are_short_missing_or_elsewhere(tmp_path, cli):

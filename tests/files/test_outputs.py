@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,12 +15,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import onnxgrad
 from onnxgrad.files import reader as loading
+from onnxgrad.files.outputs import check_writable
 from onnxgrad.files.reader import load
-from onnxgrad.files.writer import check_writable, save, save_in_folder, written_aside
+from onnxgrad.files.writer import save, save_together, written_aside
 from onnxgrad.graph.stored import Stored
+from onnxgrad.model.opened import ALONE, Trained, save_all
 
 from ..models import initializers, mlp, regression
-from ..support import run
+from ..support import is_killed_at_rename, parse, run, visible_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, fork and links")
 
@@ -29,6 +32,10 @@ def filled(value):
     model = load(mlp(hidden=600))
     values = {n: Stored.of(np.full(s.shape, value, s.dtype)) for n, s in model.stored.items()}
     return replace(model.with_values(values), external=True)
+
+
+def save_in_folder(models, folder):
+    save_all({Path(name).stem: Trained({ALONE: m}, None) for name, m in models.items()}, folder)
 
 
 def values_in(*paths):
@@ -108,23 +115,52 @@ def test_a_live_writers_files_are_not_cleared_away(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("names", [["a.onnx"], ["a.onnx", "b.onnx"]])
 def test_a_kill_at_any_rename_is_cleared_up_by_the_next_writer(tmp_path, names):
-    save_in_folder(dict.fromkeys(names, filled(1)), tmp_path)
-    before, new = names_in(tmp_path), dict.fromkeys(names, filled(2))
+    new = dict.fromkeys(names, filled(2))
     for fatal in itertools.count():
-        if (child := os.fork()) == 0:
-            calls, rename = itertools.count(), Path.replace
-            Path.replace = lambda *a: os._exit(9) if next(calls) == fatal else rename(*a)  # noqa: B023
-            try:
-                save_in_folder(new, tmp_path)
-            finally:
-                os._exit(0)
-        if os.waitpid(child, 0)[1] == 0:
+        save_in_folder(dict.fromkeys(names, filled(1)), tmp_path)
+        if not is_killed_at_rename(fatal, lambda: save_in_folder(new, tmp_path)):
             break
-        if len(names) == 1:
-            assert values_in(tmp_path / "a.onnx") == {1}
+        (value,) = {float(load(tmp_path / name).stored["w1"].numpy()[0, 0]) for name in names}
+        run(tmp_path / "a.onnx", x=regression()["x"])
         check_writable(tmp_path / "other")
-        assert names_in(tmp_path) == before and values_in(*tmp_path.glob("*.onnx")) == {1}
+        assert len(names_in(tmp_path)) == 2 * len(names)
+        assert values_in(*tmp_path.glob("*.onnx")) == {value}
     assert fatal > 2 and values_in(*tmp_path.glob("*.onnx")) == {2}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("has_links", [True, False])
+def test_files_come_change_and_go_all_at_once(tmp_path, monkeypatch, has_links):
+    old = {
+        "changed": b"1",
+        "sub/changed": b"1",
+        "gone": b"1",
+        "notes": b"mine",
+        "sub/notes": b"mine",
+    }
+    changes = {"changed": b"2", "sub/changed": b"2", "gone": None, "sub/added": b"2"}
+    new = {name: data for name, data in (old | changes).items() if data}
+    folder, seen = tmp_path / "folder", []
+    contents = {
+        folder / name: data and (lambda path, data=data: path.write_bytes(data))
+        for name, data in changes.items()
+    }
+    if not has_links:
+        monkeypatch.setattr(Path, "symlink_to", lambda *_: os.mkdir(tmp_path))  # an OSError
+    for fatal in itertools.count():
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "sub").mkdir(parents=True)
+        for name, data in old.items():
+            (folder / name).write_bytes(data)
+        if not is_killed_at_rename(fatal, lambda: save_together(folder, contents)):
+            break
+        found = visible_files(folder)
+        check_writable(folder / "other")
+        seen.append(visible_files(folder))
+        assert found == seen[-1] if has_links else found.items() <= seen[-1].items()
+        assert not any(path.is_symlink() or path.name[0] == "." for path in folder.rglob("*"))
+    assert old in seen and new in seen and all(each in (old, new) for each in seen)
+    assert visible_files(folder) == new
 
 
 def test_a_folder_of_models_replaces_nothing_else(tmp_path):
@@ -132,6 +168,26 @@ def test_a_folder_of_models_replaces_nothing_else(tmp_path):
     with pytest.raises(onnxgrad.UsageError, match="not a model"):
         save_in_folder({"a.onnx": filled(1), "b.onnx": filled(1)}, tmp_path)
     assert names_in(tmp_path) == ["b.onnx"]
+
+
+@pytest.mark.parametrize("in_one_file", [True, False])
+def test_many_weights_need_few_open_files(tmp_path, in_one_file):
+    import resource
+
+    count, path = 300, tmp_path / "m.onnx"
+    nodes = " ".join(f"h{i + 1} = Add(h{i}, w{i})" for i in range(count))
+    weights = {f"w{i}": np.full(300, i, np.float32) for i in range(count)}
+    model = parse(f"g (float[n, 300] h0) => (float[n, 300] h{count}) {{ {nodes} }}", **weights)
+    onnx.save(model, path, save_as_external_data=True, all_tensors_to_one_file=in_one_file)
+    limits, in_use = resource.getrlimit(resource.RLIMIT_NOFILE), len(os.listdir("/proc/self/fd"))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 240, limits[1]))
+    try:
+        trainer = onnxgrad.Trainer(path, "mse", train="*")
+        trainer.set_trainable("w1*")
+        trainer.save(tmp_path / "out.onnx")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert values_in(tmp_path / "out.onnx") == set(range(count))
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from ...files.model import Model
 from ...graph.names import quoted
 from ...graph.types import FLOAT32, FLOATS, Array, Type, type_from_proto
 from ...rows.batches import Batch, BatchSpec
-from ...runtime.sweeps import available_cores
+from ...runtime.session import available_cores
 from .classes import matched_classes
 from .files import WHOLE, read_pixels
 from .folders import list_images

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...files.outputs import write_errors
-from ...files.writer import written_aside
 from ...model.language.layouts import (
     GENAI_CONFIG,
     GENAI_SECTIONS,
@@ -46,33 +43,32 @@ def needed_settings(reader: Reader, examples: Examples) -> dict[str, Any]:
     return needed
 
 
-def write_settings(folder: Path, needed: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns those that the folder's configuration had a place for."""
+def changed_settings(
+    folder: Path, needed: Mapping[str, Any]
+) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The folder's files with the needed settings, and those settings that had a place there."""
     files = [folder / name for name in (GENAI_CONFIG, GENERATION_CONFIG)]
     # transformers reads config.json only where there is no generation_config.json.
     files += [] if files[1].exists() else [folder / "config.json"]
-    written: dict[str, Any] = {}
+    changed, placed = dict[str, bytes](), dict[str, Any]()
     for file in filter(Path.exists, files):
         settings, is_genai = read_settings(file), file.name == GENAI_CONFIG
         sections = [settings.get(key, {}) for key in GENAI_SECTIONS] if is_genai else [settings]
         before = json.dumps(settings)
         for key, value in needed.items():
             for section in sections[:1] if key == _STOPS else (x for x in sections if key in x):
-                section[key] = written[key] = value
+                section[key] = placed[key] = value
         if json.dumps(settings) != before:
-            with written_aside(file) as aside:
-                aside.write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
-    return written
+            changed[file.name] = (json.dumps(settings, indent=2) + "\n").encode()
+    return changed, placed
 
 
-def replace_tokenizer(tuned: Path, old: Path, new: Path) -> None:
-    """What was copied from the `old` folder goes whole, since a runtime would read a mix of both."""
-    for name in _tokenizer_files(new):
-        with written_aside(tuned / name) as aside:
-            shutil.copyfile(new / name, aside)
-    for name in _tokenizer_files(old) - _tokenizer_files(new):
-        with write_errors(tuned / name):
-            (tuned / name).unlink(missing_ok=True)
+def replaced_tokenizer(old: Path, new: Path) -> dict[str, bytes | None]:
+    """The files of the `old` folder's tokenizer all go, since a runtime would read a mix of both."""
+    if old.samefile(new):
+        return {}
+    given = {name: (new / name).read_bytes() for name in _tokenizer_files(new)}
+    return {**dict.fromkeys(_tokenizer_files(old)), **given}
 
 
 def _tokenizer_files(folder: Path) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from ....graph.builder import Builder
 from ....graph.values import Tensor
 from ....runtime.library import Library
-from ....runtime.sweeps import available_cores
+from ....runtime.session import available_cores
 from .chains import replace_chains
 from .lookups import replace_scatters
 from .loops import replace_loops
