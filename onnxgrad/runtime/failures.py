@@ -23,11 +23,10 @@ _SOURCE_LOCATION = re.compile(
 )
 _NO_MEMORY = re.compile(r"Failed to allocate|bad_alloc|out of memory")
 _INDEX = re.compile(r"idx=(-?\d+) must be within the inclusive range \[-(\d+),")
-_BROADCAST = re.compile(r"other than 1\. (\d+) by (\d+)")
 _MISFIT = "the sizes of its inputs do not fit together"
 # The first pattern that a kernel's message holds gives the cause.
 _CAUSES = {
-    _BROADCAST.pattern: "the sizes {0} and {1} cannot be broadcast together",
+    r"other than 1\. (\d+) by (\d+)": "the sizes {0} and {1} cannot be broadcast together",
     r"(?i)broadcast": "the sizes of its inputs cannot be broadcast together",
     r"GEMM: Dimension mismatch.* K: (\d+)": "its input has the wrong number of features, {0}",
     r"MatMul dimension|be multiplied": "its input has the wrong width, and cannot be multiplied",
@@ -72,6 +71,13 @@ def runtime_errors(
         raise RunError(f"onnxruntime could not {action}: {text}") from error
 
 
+def _table(tensors: list[str], operator: str, node: str) -> str:
+    """Small constants have lost the names that the file gave them."""
+    if tensors and not tensors[0].startswith(CONSTANT_PREFIX):
+        return f"the table '{tensors[0]}'"
+    return f"the table of {operator} node '{node}'"
+
+
 def _moved(node: onnx.NodeProto) -> Sequence[str]:
     return node.input[:1] if node.op_type in _MOVING else []
 
@@ -90,11 +96,7 @@ class _Run:
         self._feeds = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
         shapes = {x.name: [d.dim_value for d in x.type.tensor_type.shape.dim] for x in graph.input}
         shapes |= {x.name: list(x.dims) for each in graphs for x in each.initializer}
-        self._weights = {
-            name: shape
-            for name, shape in shapes.items()
-            if len(shape) > 1 and name not in feeds and not name.startswith(CONSTANT_PREFIX)
-        }
+        self._stored = {name: x for name, x in shapes.items() if len(x) > 1 and name not in feeds}
 
     def explained(self, operator: str, name: str, text: str) -> str | None:
         """None if the kernel's message is not about sizes or indices."""
@@ -107,35 +109,41 @@ class _Run:
         if is_backward and forward in self._nodes and not _INDEX.search(text):
             operator, name, cause = self._nodes[forward].op_type, forward, _MISFIT
         operands = list(self._nodes[name].input) if name in self._nodes else []
-        near = [each for each in self._sources(operands, _moved) if each in self._weights]
-        weights = " and ".join(f"'{each}' of shape {self._weights[each]}" for each in near)
+        near = [x for x in self._stored_behind(operands) if not x.startswith(CONSTANT_PREFIX)]
+        weights = " and ".join(f"'{each}' of shape {self._stored[each]}" for each in near)
         if (index := _INDEX.search(text)) and operator in _LOOKUPS:
             value, rows = map(int, index.groups())
-            table = f"the table '{near[0]}'" if near else f"the table of {operator} node '{name}'"
-            for each in self._sources(operands[1:2], _not_counted):
+            table = _table(near, operator, name)
+            for each in self._behind(operands[1:2], _not_counted):
                 if each in self._feeds and value in self._feeds[each]:
                     return f"'{each}' holds {value}, but {table} has only the ids 0 to {rows - 1}"
-            if too_long := self._longer_than(rows, operands[1:2], table):
+            if too_long := self._longer_than(rows, rows - _UNUSED_POSITIONS, operands[1:2], table):
                 return too_long
             cause = f"the index {value} is out of bounds for {rows} entries"
-        if sizes := _BROADCAST.search(text):
-            rows, length = sorted(map(int, sizes.groups()))
-            # A slice of a table of positions stops at the table's end without an error.
-            tables = [each for each in near if rows in self._weights[each][:-1]]
-            is_length = any(length in x.shape[1:2] for x in self._feeds.values() if x.ndim == 2)
-            if (
-                tables
-                and is_length
-                and (too_long := self._longer_than(rows, operands, f"the table '{tables[0]}'"))
-            ):
-                return too_long
+        elif too_long := self._cut_short(operands):
+            return too_long
         given = (f"'{n}' of shape {list(x.shape)}" for n, x in self._fed(operands).items())
         where = f"{operator} node '{name}'" + (weights and f", which reads {weights}")
         return f"the model cannot take {' with '.join(given) or 'this batch'}: at {where}, {cause}"
 
-    def _longer_than(self, rows: int, values: list[str], table: str) -> str | None:
+    def _cut_short(self, values: list[str]) -> str | None:
+        """A slice of a table of positions ends with the table, and only a later node fails."""
+        for node in filter(None, map(self._makers.get, self._behind(values))):
+            tables, bounds = self._stored_behind(node.input[:1]), list(node.input[1:])
+            makers = filter(None, map(self._makers.get, self._behind(bounds, _moved)))
+            # onnxruntime turns a Gather of a Range into a Slice.
+            is_range = node.op_type == "Gather" and any(x.op_type == "Range" for x in makers)
+            if tables and (is_range or node.op_type == "Slice"):
+                rows = next((size for size in self._stored[tables[0]] if size > 1), 1)
+                is_dynamic = not self._feeds.keys().isdisjoint(self._behind(bounds))
+                table = _table(tables, node.op_type, node.name)
+                if is_dynamic and (too_long := self._longer_than(rows, rows, bounds, table)):
+                    return too_long
+        return None
+
+    def _longer_than(self, rows: int, most: int, values: list[str], table: str) -> str | None:
         for name, x in self._fed(values).items():
-            if x.ndim > 1 and x.shape[1] > rows - _UNUSED_POSITIONS:
+            if x.ndim > 1 and x.shape[1] > most:
                 return (
                     f"'{name}' is {x.shape[1]} long, which is beyond the model's context:"
                     f" {table} has only {rows} positions. Cut the sequences shorter"
@@ -144,17 +152,20 @@ class _Run:
 
     def _fed(self, values: list[str]) -> dict[str, Any]:
         """The feeds behind these values. All may be, if shapes were folded or nodes fused."""
-        behind = set(self._sources(values))
+        behind = set(self._behind(values))
         own = {name: x for name, x in self._feeds.items() if name in behind} or self._feeds
         # A trainer also feeds counters and weights for the loss, which no user has heard of.
         return {name: x for name, x in own.items() if x.ndim > 1} or own
 
-    def _sources(
+    def _stored_behind(self, values: Iterable[str]) -> list[str]:
+        return [x for x in self._behind(values, _moved) if x in self._stored]
+
+    def _behind(
         self,
         values: Iterable[str],
         followed: Callable[[onnx.NodeProto], Sequence[str]] = lambda node: node.input,
     ) -> list[str]:
-        """The inputs and initializers behind these values, by the `followed` inputs of each node."""
+        """These values and all that they are made from, by the `followed` inputs of each node."""
         found = list(values)
         seen = set(found)
         for value in found:
@@ -162,4 +173,4 @@ class _Run:
                 new = [x for x in followed(node) if x not in seen]
                 seen.update(new)
                 found += new
-        return [value for value in dict.fromkeys(found) if value not in self._makers]
+        return list(dict.fromkeys(found))

@@ -26,6 +26,15 @@ def classifier():
     return parse(text, kernel=normal(4, 3, 3, 3), matrix=normal(16, 3))
 
 
+def encoder():
+    """As BERT does, it slices a stored row of positions."""
+    text = """g (int64[b, l] input_ids) => (float[b, l, 8] y) {
+        shape = Shape(input_ids)  zero = Constant <value_ints = [0]> ()  one = Constant <value_ints = [1]> ()
+        length = Shape <start = 1> (input_ids)  row = Slice(places, zero, length, one)
+        all = Expand(row, shape)  y = Gather(positions, all) }"""
+    return parse(text, places=np.arange(32)[None], positions=normal(32, 8))
+
+
 def images(*shape, z=3):
     return classifier, {"x": normal(2, *shape), "z": normal(2, z)}, {"target": np.array([0, 1])}
 
@@ -35,6 +44,7 @@ def tokens(ids):
 
 
 MISTAKES = {
+    "sliced": (encoder, tokens([3] * 40)[1], {"target": np.full((1, 40), 3)}, "only 32 positions"),
     "token": (
         *tokens([99, *[3] * 24]),
         "'input_ids' holds 99, .* 'words' has only the ids 0 to 19",
