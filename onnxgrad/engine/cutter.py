@@ -11,8 +11,9 @@ from ..errors import DataError, Error, UsageError, notify
 from ..graph.types import Array
 from ..model.opened import ALONE
 from ..objectives.attacher import Target
+from ..objectives.batch import RowAxis
 from ..objectives.objective import LOSS
-from ..rows.batches import Batch, BatchSpec, RowAxis, RowOrder
+from ..rows.batches import Batch, BatchSpec, RowOrder
 from ..rows.parts import Part, parts_of
 from ..rows.tracker import Meeting, Trouble
 from .ranks import Group

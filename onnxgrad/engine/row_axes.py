@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ..graph.types import Type
 from ..model.networks import Network
-from ..rows.batches import BatchSpec, RowAxis, RowOrder
+from ..objectives.batch import RowAxis
+from ..rows.batches import BatchSpec, RowOrder
 from ..rows.tracker import Meeting, Trouble
 from .row_proofs import ModelRows, RowLayout, rows_in_model, rows_of_one
 from .step import Shapes

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..files.outputs import check_writable
 from ..files.reader import PathLike
-from ..files.writer import check_writable, written_aside
+from ..files.writer import written_aside
 from ..graph.types import Array
 
 
