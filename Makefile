@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo setup test lint test-quick test-slow test-webgpu test-gpu test-oldest web c docs benchmark
+.PHONY: demo setup test lint test-quick test-slow test-torch test-webgpu test-gpu test-oldest web c docs benchmark
 
 demo: $(VENV)/.runtime
 	$(BIN)/onnxgrad demo
@@ -19,10 +19,19 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test-quick: setup
-	$(BIN)/pytest -q -n 2 -m "not gpu and not slow"
+	$(BIN)/pytest -q -n 2 -m "not gpu and not slow and not torch"
 
 test-slow: setup
-	$(BIN)/pytest -q -n 2 -m "slow and not gpu"
+	$(BIN)/pytest -q -n 2 -m "slow and not gpu and not torch"
+
+# `to_torch`, and the tests with PyTorch as their oracle, which include its real exports.
+test-torch: $(VENV)/.torch
+	$(BIN)/python -c "import onnxscript, torch"
+	$(BIN)/pytest -q -n 2 -m "torch and not gpu"
+
+$(VENV)/.torch: | $(VENV)/.dev
+	$(BIN)/pip install -q torch==2.13.0 onnxscript
+	touch $@
 
 # The device path on a software adapter, so no GPU is needed. `PICK=webgpu` adds every operator case.
 PICK ?= webgpu and not test_on_a_gpu
@@ -52,6 +61,7 @@ $(VENV)/c: | $(BIN)/pip
 
 docs: $(VENV)/.runtime
 	$(BIN)/python docs/build_operators.py
+	$(BIN)/python docs/build_api.py
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python benchmarks/jobs.py

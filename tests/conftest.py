@@ -18,8 +18,12 @@ from onnxgrad.compile.cpu.scaled_sums import _works_in_place
 from onnxgrad.runtime.library import library_for
 from onnxgrad.runtime.providers import Provider, choose_provider
 
+from . import skips
 
-def pytest_configure():
+
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
+
     # Tests run side by side, so an idle thread that spins takes the core of another test.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which start later
     create = ort.SessionOptions.__init__
@@ -35,6 +39,12 @@ def pytest_collection_finish():
     # The collected tests stay to the end, and the garbage collector need not walk them.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(params=[pytest.param("torch", marks=pytest.mark.torch)])
+def torch(request):
+    """PyTorch. A test that takes it is left to `make test-torch`."""
+    return pytest.importorskip(request.param)
 
 
 @pytest.fixture

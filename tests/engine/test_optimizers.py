@@ -131,8 +131,7 @@ def test_schedules(rate, at):
 
 @SETTINGS
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)
-def test_against_pytorch(optimizer, clip_norm, accumulate):
-    torch = pytest.importorskip("torch")
+def test_against_pytorch(torch, optimizer, clip_norm, accumulate):
     w = {
         name: torch.tensor(array, requires_grad=True) for name, array in initializers(mlp()).items()
     }

@@ -110,8 +110,7 @@ def test_the_hessian_of_a_loss_in_a_weight():
     assert_close(onnxgrad.hessian(model, wrt="w1", loss="mse")(batch), expected, 1e-7)
 
 
-def test_against_pytorch():
-    torch = pytest.importorskip("torch")
+def test_against_pytorch(torch):
     model = parse(
         """g (float[n, 2, 4, 4] x) => (float[n, 12] y) {
             c = Conv<pads=[1, 1, 1, 1]>(x, w) t = Tanh(c)

@@ -18,11 +18,6 @@ from ..models import initializers, language_model, mlp, noisy_mlp, tokens
 from ..support import assert_close, floats, normal, operators_in, parse, run
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def close(got, expected, tolerance=1e-5):
     assert got.dtype == expected.dtype
     assert_close(got.detach().double().numpy(), expected.detach().double().numpy(), tolerance)

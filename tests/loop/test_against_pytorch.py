@@ -10,7 +10,7 @@ from ..support import normal, parse
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("ignore::onnxgrad.Notice")
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore::onnxgrad.Notice")]
 
 BATCHES = [
     {"x": np.abs(normal(6, 1, 8, 8, seed=k)), "target": (np.arange(6) + k) % 10} for k in range(6)

@@ -123,8 +123,7 @@ def test_value_and_gradient(loss, target, definition):
         ),
     ],
 )
-def test_against_pytorch(loss, target, name, options):
-    torch = pytest.importorskip("torch")
+def test_against_pytorch(torch, loss, target, name, options):
     x = torch.tensor(SCORES, requires_grad=True)
     options = {k: torch.tensor(v).double() if k == "weight" else v for k, v in options.items()}
     scores = x.movedim(-1, 1) if target is LABELS else x
