@@ -49,8 +49,36 @@ from .stages import Stages
 class Trainer(Exclusive):
     """Trains the weights of ONNX models on onnxruntime. See docs/training.md.
 
-    It minimizes a named `loss` (default: `cross_entropy`) or an `objective`, which is a function
-    `(op, model, batch)`. With an objective, `model` may be a dict of files. See docs/objectives.md.
+    Args:
+        model: A path to a file or to a language model's folder, or an `onnx.ModelProto`. With an
+            objective, it may be a dict of those.
+        loss: A name, a `Loss`, a function `(op, prediction, target)`, or a list of those to add up.
+            Without an objective, the default is `"cross_entropy"`.
+        optimizer: An optimizer, or the name of one with its defaults. By default `AdamW()`.
+        train: Names or globs of the weights to train. By default the model's real weights, or with
+            `lora` only the adapters and the head.
+        freeze: Names or globs of weights to leave as they are.
+        clip_norm: The limit to which the global norm of the gradients is clipped.
+        accumulate: The number of batches whose gradients go into one update.
+        provider: Where it trains: `"cpu"`, `"cuda"`, `"cuda:N"` or `"webgpu"`.
+        threads: The number of CPU threads. By default it follows from the cores.
+        random_seed: Decides the order of the data, the Dropout masks and the first values of new
+            weights.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        head: A `Head` to add to the model.
+        lora: `LoRA` adapters to add to the model.
+        training_mode: True turns Dropout and batch statistics on, and False turns them off. By
+            default they are as in the file.
+        tie_embeddings: Whether a matrix and its stored transpose train as one weight.
+        recompute: Saves memory by keeping fewer activations, and computing the rest again in the
+            backward pass.
+        tf32: Lets CUDA multiply in TensorFloat-32, which is less precise.
+        distributed: Shares each batch among the ranks of an MPI job.
+        objective: A function `(op, model, batch)` to minimize in place of `loss`. See
+            docs/objectives.md.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
     """
 
     def __init__(
@@ -143,7 +171,11 @@ class Trainer(Exclusive):
 
     @exclusive
     def set_weights(self, values: Mapping[str, Any]) -> None:
-        """Give other values to any of `weights` and `statistics`. The optimizer's state stays."""
+        """Give other values to any of `weights` and `statistics`. The optimizer's state stays.
+
+        Args:
+            values: A dict from names to arrays.
+        """
         if not isinstance(values, Mapping):
             raise UsageError("set_weights takes a dict from names to arrays, like `weights`")
         state = self._run.state
@@ -151,39 +183,56 @@ class Trainer(Exclusive):
 
     @exclusive
     def set_trainable(self, train: Patterns | None = None, freeze: Patterns | None = None) -> None:
-        """Choose anew what trains, as the constructor's options of these names do.
+        """Replace the choice of weights that train.
 
-        All values stay, and so does the optimizer's state of the weights that go on. The model's
-        file is read again.
+        All values stay, and so does the optimizer's state of the weights that go on training. The
+        model's file is read again.
+
+        Args:
+            train: Names or globs of the weights to train. By default the model's real weights, or
+                with `lora` only the adapters and the head.
+            freeze: Names or globs of weights to leave as they are.
         """
         self._stages.choose(train, freeze)
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """What trains, without copying it. A tied pair is listed once."""
+        """The shape of each weight that trains, by name. A tied pair is listed once."""
         return dict(self._run.state.layout.shapes)
 
     @property
     def history(self) -> History:
-        """All epochs so far, those before a checkpoint included."""
+        """A dict of figures for each epoch so far, those before a checkpoint included."""
         return History(dict(entry) for entry in self._run.history)
 
     @property
     def best_epoch(self) -> int | None:
-        """That with the lowest validation loss in the latest `fit`, if it had validation data."""
+        """The epoch with the lowest validation loss in the latest `fit`, or None without any."""
         position = self._run.position
         return None if position.best_loss is None else position.best_epoch
 
     @exclusive
     def step(self, batch: Any) -> float:
-        """Train on one batch, a dict of arrays. Returns the loss before."""
+        """Train on one batch.
+
+        Args:
+            batch: A dict from the model's input names, and `target`, to arrays.
+
+        Returns:
+            The batch's loss before the update.
+        """
         return self._run.stepper_for(batch).take(batch)
 
     @exclusive
     def gradients(self, batch: Any, *, per_sample: bool = False) -> tuple[Any, dict[str, Array]]:
-        """The loss of a batch and its gradient in each weight. Nothing changes.
+        """Compute a batch's loss and gradients, and change nothing. See docs/by-hand.md.
 
-        With `per_sample`, both have a first axis of rows, and are what each row would give alone.
+        Args:
+            batch: A dict from the model's input names, and `target`, to arrays.
+            per_sample: Gives the results a first axis of rows, with what each row would give alone.
+
+        Returns:
+            The loss, and a dict with the gradient of each weight that trains.
         """
         if per_sample:
             return self._run.per_sample(batch).run(batch)
@@ -192,7 +241,11 @@ class Trainer(Exclusive):
 
     @exclusive
     def apply_gradients(self, gradients: Mapping[str, Any]) -> None:
-        """Clip these gradients and update with them, as `step` does with its own."""
+        """Clip these gradients and update with them, as `step` does with its own.
+
+        Args:
+            gradients: A dict with an array for each name in `weight_shapes`.
+        """
         run = self._run
         if run.settings.accumulate > 1 or run.state.pending:
             raise UsageError(
@@ -219,15 +272,30 @@ class Trainer(Exclusive):
         keep_best: bool | Literal["or_start"] = False,
         log: PathLike | None = None,
     ) -> History:
-        """Train for `epochs` more epochs, and return their history.
+        """Train for some epochs. See docs/loop.md.
 
-        With `checkpoint`, the run resumes from that file if it exists, and `epochs` counts from
-        the very start. It is written after each epoch, on Ctrl-C, and every minute or every
-        `checkpoint_every` batches.
+        Args:
+            data: A dict of arrays, a data file or folder, `Images`, or an iterable of batches. See
+                docs/data.md.
+            epochs: How many more epochs to train. With `checkpoint`, it counts from the very start
+                of the run.
+            batch_size: The number of rows in a batch.
+            validation: Data to evaluate after each epoch.
+            shuffle: Whether each epoch takes the rows in a new order.
+            checkpoint: A file from which the run resumes if it exists. It is written after each
+                epoch, on Ctrl-C, and every minute.
+            checkpoint_every: Writes the checkpoint after this many batches, and not every minute.
+            progress: Whether to draw a progress bar. By default only in a terminal.
+            on_epoch: Called with a dict of figures after each epoch.
+            on_step: Called with a dict of figures after each batch.
+            validation_split: The share of `data` to hold out, in place of `validation`.
+            patience: Stops after this many epochs in a row that did not lower the validation loss.
+            keep_best: Ends on the weights with the lowest validation loss. With `"or_start"`, those
+                that the call began with compete too.
+            log: A file to which the figures of each batch and epoch are added as lines of JSON.
 
-        It stops once the validation loss has not fallen for `patience` epochs, and with
-        `keep_best` it ends on the weights for which that was lowest. With "or_start", those that
-        the call began with compete too.
+        Returns:
+            A list with a dict of figures for each epoch. Its `plot(path)` draws the losses.
         """
         plan = Plan(
             epochs,
@@ -248,7 +316,15 @@ class Trainer(Exclusive):
 
     @exclusive
     def evaluate(self, data: Any, batch_size: int = USUAL_BATCH_SIZE) -> dict[str, float]:
-        """The mean `loss` with Dropout off, and the metrics or a classifier's `accuracy`."""
+        """Measure the model on some data, with Dropout off.
+
+        Args:
+            data: Data in any form that `fit` takes.
+            batch_size: The number of rows in a batch.
+
+        Returns:
+            The mean `loss`, and an objective's metrics or a classifier's `accuracy`.
+        """
         return self._run.evaluate(checked_dataset(self._run, data, batch_size))
 
     @exclusive
@@ -260,10 +336,17 @@ class Trainer(Exclusive):
         model: str | None = None,
         outputs: Patterns | None = None,
     ) -> dict[str, Array]:
-        """The model's outputs by name, with Dropout off. By default all rows run at once.
+        """Run the model with its present weights, and with Dropout off.
 
-        Of a dict of models, the one whose key is `model` runs, or else all, with `<key>/` before
-        each output's name. `outputs` picks other values by names or globs, inner ones too.
+        Args:
+            inputs: One batch, or `Images`. With `batch_size`, data in any form that `fit` takes.
+            batch_size: The number of rows in one run. By default arrays run all at once.
+            model: For a dict of models, the key of the one to run. By default all run, and each
+                output's name has `<key>/` before it.
+            outputs: Names or globs of other values to return, inner ones too.
+
+        Returns:
+            The outputs by name.
         """
         keys = self._run.models.networks
         if model is None and ALONE not in keys:
@@ -278,9 +361,15 @@ class Trainer(Exclusive):
     def generate(
         self, inputs: Any, max_new_tokens: int = 20, *, attention_mask: Any = None
     ) -> Array:
-        """Each row's most likely next tokens, up to an end token. See docs/language-models.md.
+        """Continue prompts by greedy decoding. See docs/language-models.md.
 
-        `inputs` is rows of token ids, or a dict of the model's inputs.
+        Args:
+            inputs: Rows of token ids, or a dict of the model's inputs.
+            max_new_tokens: The most tokens to add to a row.
+            attention_mask: 1 at each token of a prompt, and 0 at its padding.
+
+        Returns:
+            Each row's new tokens, up to an end token.
         """
         if max_new_tokens < 1:
             raise UsageError(f"max_new_tokens must be at least 1, not {max_new_tokens}")
@@ -294,7 +383,15 @@ class Trainer(Exclusive):
 
     @exclusive
     def profile(self, data: Any, batch_size: int | None = None) -> list[Timing]:
-        """The time of one step by operator, on a batch or the first batch of a data set."""
+        """Time one step by operator.
+
+        Args:
+            data: A batch, or a data set whose first batch is used.
+            batch_size: The number of rows to take from a data set.
+
+        Returns:
+            A list of named tuples `(operator, nodes, milliseconds)`.
+        """
         data, batch_size = as_batches(self._run, data, batch_size)
         given = data if batch_size is None else next(self._run.dataset(data, batch_size).batches())
         stepper = self._run.stepper_for(given)
@@ -302,11 +399,13 @@ class Trainer(Exclusive):
 
     @exclusive
     def save(self, path: PathLike, *, inference: bool = False) -> None:
-        """Write the user's own graph with the trained values, and any head or adapters.
+        """Write the model's own graph with the trained values, and any head or adapters.
 
-        A language model's folder is written as a folder. For a dict of models, `path` is a
-        folder, which gets `<key>.onnx` or `<key>/` for each. With `inference`, the file has
-        Dropout off and uses its running statistics, as `predict` does.
+        Args:
+            path: A file, or a folder if the model is a language model's folder. For a dict of
+                models it is a folder, which gets `<key>.onnx` or `<key>/` for each.
+            inference: Turns Dropout off in the file and has it use its running statistics, as
+                `predict` does.
         """
         self._run.check_weights()
         if self._group.rank == 0:
@@ -320,8 +419,10 @@ class Trainer(Exclusive):
     def save_adapter(self, path: PathLike, base: PathLike | None = None) -> None:
         """Write the LoRA weights alone, in onnxruntime's adapter format.
 
-        `base` gets the original model with inputs for them. With no adapter active, it answers
-        as the original does.
+        Args:
+            path: The adapter file to write.
+            base: Where to write the original model with inputs for the adapter. With no adapter
+                active, it answers as the original does.
         """
         models = self._run.models
         if ALONE not in models.adapted:
@@ -337,11 +438,21 @@ class Trainer(Exclusive):
 
     @exclusive
     def save_checkpoint(self, path: PathLike) -> None:
+        """Write the weights, the optimizer's state and the progress. See docs/checkpoints.md.
+
+        Args:
+            path: The file to write.
+        """
         if self._group.rank == 0:
             self._run.save_checkpoint(check_writable(path, self._run.models.files))
 
     @exclusive
     def load_checkpoint(self, path: PathLike) -> None:
+        """Take on the weights, the optimizer's state and the progress of a checkpoint.
+
+        Args:
+            path: A checkpoint of the same model and kind of optimizer.
+        """
         self._stages.load(Checkpoint.read(Path(path)))
 
     @exclusive
@@ -350,9 +461,14 @@ class Trainer(Exclusive):
     ) -> None:
         """Write a training step and the current state, for any onnxruntime to carry on.
 
-        An objective that has seen no batch yet needs one as `example`. The step takes
-        `sample_weight` if `example` holds it. With `shared_weights`, the frozen weights lie once,
-        in a data file that all three graphs name.
+        See docs/export.md.
+
+        Args:
+            folder: The folder to write.
+            example: A batch. An objective that has seen none yet needs it. The step takes
+                `sample_weight` if this batch holds it.
+            shared_weights: Stores the frozen weights once, in a data file that all three graphs
+                refer to.
         """
         export_run(self._run, Path(folder), example, shared_weights)
 

@@ -21,10 +21,26 @@ _CHOICES = {"aspect": ("stretch", "crop"), "resample": FILTERS, "channel_order":
 class Images:
     """A folder with a subfolder of images for each class. See docs/transfer.md.
 
-    The images are read as the model's records say, and each option overrides only its own step.
-    `size` is one side or (height, width). Pixels are scaled to 0..1 before `mean` and `std`, which
-    are one number or one for each channel. `flip` and `crop` change the images at random, in
-    training only.
+    The images are preprocessed as the model's metadata or configuration files say. Each option
+    overrides only its own step.
+
+    Args:
+        folder: The folder's path.
+        size: One side, or `(height, width)`.
+        mean: Subtracted from pixels in 0..1. One number, or one for each channel in RGB order.
+        std: Divides the pixels after that. One number, or one for each channel.
+        flip: Mirrors half of the images from left to right, in training only.
+        crop: Keeps a random 70% to 100% of the width and of the height, in training only.
+        aspect: `"stretch"` resizes the whole image. `"crop"` keeps its proportions and crops the
+            centre.
+        crop_pct: Resizes to `size / crop_pct`, and crops the centre.
+        resample: The filter for resizing: `"bilinear"`, `"bicubic"`, `"lanczos"`, `"nearest"`,
+            `"box"` or `"hamming"`.
+        channel_order: `"RGB"` or `"BGR"`.
+        white_level: The value of white in images of more than 8 bits. Higher values are clipped.
+        classes: The class of each of the model's scores, in order.
+        preprocessor: A preprocessing configuration to follow, as a file or its folder. False
+            follows none.
     """
 
     folder: str | os.PathLike[str]
