@@ -25,7 +25,7 @@ class Error(Exception):
         super().__init__(*(printable(arg) if isinstance(arg, str) else arg for arg in args))
 
     def followed_by(self, *lines: str) -> Self:
-        """Add lines to the message, in which any other line break is escaped."""
+        """Internal. Add lines to the message, in which any other line break is escaped."""
         self.args = ("\n".join([str(self), *map(printable, lines)]),)
         return self
 
@@ -51,7 +51,12 @@ class RefusedByGraphError(DataError, RunError):
 
 
 class NonFiniteError(Error):
-    """A loss or gradient was infinite or NaN. The weights are as they were before the step."""
+    """A loss, a gradient or a weight is infinite or NaN, or an input that was meant for a GPU is.
+
+    For a loss, a gradient or an input, the step is refused and the weights are as they were before
+    it. If an update has overflowed a weight, that may be found several steps later, and the weights
+    are not restored: go back to a checkpoint. The message says which happened.
+    """
 
 
 class UnsupportedError(Error):
@@ -75,7 +80,12 @@ class Blocker:
 
 
 class NotDifferentiableError(Error):
-    """Lists every node that blocks the requested gradients."""
+    """The requested gradients would have to pass nodes that cannot be differentiated.
+
+    Args:
+        blockers: Every such node. They are kept in the attribute of this name, and each has `node`,
+            `operator` and `reason`.
+    """
 
     def __init__(self, blockers: Iterable[Blocker]) -> None:
         self.blockers = tuple(blockers)
@@ -87,7 +97,7 @@ class NotDifferentiableError(Error):
 
 
 class Notice(UserWarning):
-    """Something worth knowing about a result, such as that a gradient is an estimate."""
+    """The class of onnxgrad's warnings, such as that a gradient is an estimate."""
 
 
 def notify(message: str) -> None:

@@ -45,11 +45,14 @@ from .manifests import (
 
 
 def apply_state(model: ModelsLike, state: PathLike, output: PathLike) -> None:
-    """Write `model` to `output` with the weights of an exported state or of a checkpoint.
+    """Write a model with the weights of an exported state or of a checkpoint.
 
-    `state` is a safetensors file, or an exported folder, which stands for the state that a client
-    saved in it. If a dict of models was trained, give any of them under their keys, and a folder
-    as `output`.
+    Args:
+        model: The model that was trained. If a dict of models was, give any of them under their
+            keys.
+        state: A safetensors file, or an exported folder, which stands for the state that a client
+            saved in it.
+        output: The path to write to. For a dict of models it is a folder.
     """
     sources, path = by_key(model), Path(state)
     if path.is_dir():

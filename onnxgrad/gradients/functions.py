@@ -34,11 +34,31 @@ def value_and_grad(
     tf32: bool = False,
     stop_gradient: StopGradient = None,
 ) -> GradientFunction:
-    """A function from a dict of inputs to (values, gradients), each a dict by plain name.
+    """A model's values and gradients as a Python function. See docs/gradients.md.
 
-    The gradient is that of the sum of `of`, unless the inputs hold a cotangent `<name>_seed`.
-    Then only the values that have one count.
-    They may also hold another value for a weight that the file lists as an input.
+    The gradient is that of the sum of `of`. If the inputs hold a cotangent `<name>_seed`, only the
+    values that have one count. The inputs may also hold another value for a weight that the file
+    lists as an input.
+
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        of: Names or globs of the outputs or inner values to differentiate. By default the float
+            outputs.
+        wrt: Names or globs of the inputs, weights or inner values to differentiate with respect to.
+            By default the float inputs and the weights that train.
+        loss: A loss to differentiate, as for `Trainer`. Its target is the input `target`.
+        provider: Where it runs: `"cpu"`, `"cuda"`, `"cuda:N"`, `"webgpu"`, or another name that
+            onnxruntime knows.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        threads: The number of CPU threads. By default it follows from the cores.
+        tf32: Lets CUDA multiply in TensorFloat-32, which is less precise.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+
+    Returns:
+        A function from a dict of inputs to `(values, gradients)`, which are dicts by the names in
+        the model.
     """
     source, chosen = load(model), choose_provider(provider, tf32)
     stop_gradient = stop_gradient and stop_patterns(stop_gradient)  # read for each set of seeds

@@ -44,10 +44,27 @@ def jacobian(
     tf32: bool = False,
     stop_gradient: StopGradient = None,
 ) -> MatrixFunction:
-    """A function from a dict of inputs to an array of shape `of.shape + wrt.shape`.
+    """The whole Jacobian of one value with respect to another. See docs/gradients.md.
 
-    `of` and `wrt` name one value each, by default the only float output and input. Reverse mode
-    takes a pass for each element of `of`, and forward mode for each of `wrt`. "auto" takes fewer.
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        of: One output or inner value. By default the only float output.
+        wrt: One input, weight or inner value. By default the only float input or, with none, the
+            only weight.
+        loss: A loss to differentiate, as for `Trainer`. Its target is the input `target`.
+        mode: `"reverse"` takes a pass for each element of `of`, and `"forward"` one for each
+            element of `wrt`. `"auto"` takes whichever needs fewer.
+        provider: Where it runs: `"cpu"`, `"cuda"`, `"cuda:N"`, `"webgpu"`, or another name that
+            onnxruntime knows.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        threads: The number of CPU threads. By default it follows from the cores.
+        tf32: Lets CUDA multiply in TensorFloat-32, which is less precise.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+
+    Returns:
+        A function from a dict of inputs to an array of shape `of.shape + wrt.shape`.
     """
     chosen = choose_provider(provider, tf32)
     request = _Request(load(model), of, wrt, loss, ties, stop_gradient, chosen, threads, "Jacobian")
@@ -67,7 +84,27 @@ def hessian(
     tf32: bool = False,
     stop_gradient: StopGradient = None,
 ) -> MatrixFunction:
-    """As `jacobian`, of the gradient of the sum of `of`. The shape is `wrt.shape + wrt.shape`."""
+    """The whole Hessian of the sum of one value. See docs/gradients.md.
+
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        of: One output or inner value. By default the only float output.
+        wrt: One input, weight or inner value. By default the only float input or, with none, the
+            only weight.
+        loss: A loss to differentiate, as for `Trainer`. Its target is the input `target`.
+        mode: How the gradient is differentiated: `"reverse"` or `"forward"`. `"auto"` is reverse.
+        provider: Where it runs: `"cpu"`, `"cuda"`, `"cuda:N"`, `"webgpu"`, or another name that
+            onnxruntime knows.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        threads: The number of CPU threads. By default it follows from the cores.
+        tf32: Lets CUDA multiply in TensorFloat-32, which is less precise.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+
+    Returns:
+        A function from a dict of inputs to an array of shape `wrt.shape + wrt.shape`.
+    """
     chosen = choose_provider(provider, tf32)
     request = _Request(load(model), of, wrt, loss, ties, stop_gradient, chosen, threads, "Hessian")
     return _Matrix(request, mode)

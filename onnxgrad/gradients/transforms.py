@@ -46,12 +46,26 @@ def add_gradients(
     weights_as_inputs: bool = False,
     stop_gradient: StopGradient = None,
 ) -> onnx.ModelProto:
-    """A copy of `model` with an output `<name>_grad` for each value in `wrt`.
+    """Reverse mode: add an output `<name>_grad` for each value in `wrt`. See docs/gradients.md.
 
-    `of` (default: the float outputs) is what is differentiated. Each of them above rank 0 gains
-    an input `<name>_seed`, unless `seed="ones"`. With `loss`, the graph gains the input `target`
-    and the output `loss`, and that is differentiated. No gradient flows through the values that
-    `stop_gradient` names.
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        of: Names or globs of the outputs or inner values to differentiate. By default the float
+            outputs.
+        wrt: Names or globs of the inputs, weights or inner values to differentiate with respect to.
+            By default the float inputs and the weights that train.
+        loss: A loss to differentiate, as for `Trainer`. The graph gains the input `target` and the
+            output `loss`.
+        seed: With `"input"`, each value of `of` above rank 0 gains an input `<name>_seed`, its
+            cotangent. With `"ones"`, the gradient is that of their sum.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        weights_as_inputs: Turns the weights in `wrt` into inputs of the graph.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+
+    Returns:
+        A new model.
     """
     traced = trace(load(model), wrt, ties, stop_gradient=stop_gradient)
     return reverse(traced, of, loss, seeding(seed), weights_as_inputs).model.to_proto()
@@ -65,7 +79,22 @@ def add_tangents(
     ties: str = "split",
     stop_gradient: StopGradient = None,
 ) -> onnx.ModelProto:
-    """Forward mode: inputs `<name>_tangent` for `wrt`, and outputs `<name>_tangent` for `of`."""
+    """Forward mode: add inputs `<name>_tangent` for `wrt`, and outputs of that form for `of`.
+
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        of: Names or globs of the outputs or inner values to differentiate. By default the float
+            outputs.
+        wrt: Names or globs of the inputs, weights or inner values to differentiate with respect to.
+            By default the float inputs.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+
+    Returns:
+        A new model.
+    """
     traced = trace(load(model), wrt, ties, weights_too=False, stop_gradient=stop_gradient)
     return forward(traced, of).model.to_proto()
 

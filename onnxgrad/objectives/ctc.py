@@ -25,11 +25,22 @@ def ctc(
     reduction: str = "mean",
     from_logits: bool | None = None,
 ) -> Tensor:
-    """PyTorch's `ctc_loss`, but on a prediction of shape [batch, time, classes].
+    """Connectionist temporal classification: PyTorch's `ctc_loss`, with the batch axis first.
 
-    `targets` is [batch, longest], padded with anything, or all targets joined in one vector.
-    The mean is over rows, of each row's loss divided by its target's length. A row whose input
-    is too short for its target has an infinite loss, or 0 with `zero_infinity`.
+    The mean is over rows, of each row's loss divided by its target's length.
+
+    Args:
+        log_probabilities: The prediction, of shape [batch, time, classes]. It may also hold logits
+            or probabilities.
+        targets: Class indices as [batch, longest], padded with anything, or all targets joined in
+            one vector.
+        input_lengths: The number of time steps in each row, or one number for all.
+        target_lengths: The number of labels in each row, or one number for all.
+        blank: The index of the blank class.
+        zero_infinity: Gives 0, and not infinity, for a row whose input is too short for its target.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as log-probabilities unless the
+            graph shows probabilities. By default the graph shows which it holds.
     """
     op = builder_of(log_probabilities)
     log_p = predictions.log_probabilities(log_probabilities, from_logits, -1)

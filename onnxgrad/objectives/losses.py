@@ -40,7 +40,13 @@ _BEYOND_ANY_CLASS = 2**62 + 2**30  # also when a runtime cuts it to 32 bits
 
 
 def mse(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The squared error."""
+    """The squared error.
+
+    Args:
+        prediction: The model's values.
+        target: A tensor of the prediction's shape, or one number for all elements.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+    """
     op = builder_of(prediction)
     prediction, target = paired(op, prediction, target)
     error = prediction - target
@@ -48,7 +54,13 @@ def mse(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
 
 
 def l1(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
-    """The absolute error."""
+    """The absolute error.
+
+    Args:
+        prediction: The model's values.
+        target: A tensor of the prediction's shape, or one number for all elements.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+    """
     op = builder_of(prediction)
     prediction, target = paired(op, prediction, target)
     return reduced(op, abs(prediction - target), op.Size(prediction), reduction)
@@ -57,7 +69,14 @@ def l1(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
 def huber(
     prediction: Tensor, target: Any, *, delta: float = 1.0, reduction: str = "mean"
 ) -> Tensor:
-    """Half the squared error up to `delta`, and a line beyond."""
+    """The Huber loss: half the squared error up to `delta`, and linear beyond it.
+
+    Args:
+        prediction: The model's values.
+        target: A tensor of the prediction's shape, or one number for all elements.
+        delta: The size of error at which the loss becomes linear. It is above 0.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+    """
     if not delta > 0:
         raise UsageError(f"delta must be above 0, not {delta}")
     op = builder_of(prediction)
@@ -68,7 +87,13 @@ def huber(
 
 
 def cosine(prediction: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
-    """One minus the cosine similarity of the vectors on the last axis."""
+    """One minus the cosine similarity of the vectors on the last axis.
+
+    Args:
+        prediction: The model's values.
+        target: A tensor of the prediction's shape, or one number for all elements.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+    """
     op = builder_of(prediction)
     a, b = (x / op.Max(op.ReduceL2(x, [-1]), 1e-8) for x in paired(op, prediction, target))
     each = 1 - op.sum(a * b, [-1])
@@ -83,7 +108,18 @@ def kl_div(
     from_logits: bool | None = None,
     class_axis: int | None = None,
 ) -> Tensor:
-    """The divergence from the probabilities in `target`. The mean is over rows, as in `batchmean`."""
+    """The Kullback-Leibler divergence of the prediction from the target.
+
+    The mean divides the sum by the batch size, as PyTorch's `batchmean` does.
+
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: Probabilities, in the prediction's shape.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as log-probabilities unless the
+            graph shows probabilities. By default the graph shows which it holds.
+        class_axis: The axis of the classes. By default it is found from the graph.
+    """
     op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
     log_p, target = paired(op, log_probabilities(prediction, from_logits, class_axis), target)
     target = as_masses(op, target, "kl_div")
@@ -100,7 +136,17 @@ def bce(
     reduction: str = "mean",
     from_logits: bool | None = None,
 ) -> Tensor:
-    """Binary cross-entropy. `class_weights` is PyTorch's `pos_weight`."""
+    """Binary cross-entropy.
+
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: The probability of the positive class, in the prediction's shape or as one number.
+        class_weights: A weight for the positive examples of each class on the last axis, like
+            PyTorch's `pos_weight`.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as probabilities. By default the
+            graph shows which it holds.
+    """
     op = builder_of(prediction)
     logits, target = paired(op, binary_logits(prediction, from_logits), target)
     target, if_no = as_chances(op, target, "binary cross-entropy"), softplus(op, logits)
@@ -194,7 +240,18 @@ def nll(
     reduction: str = "mean",
     from_logits: bool | None = None,
 ) -> Tensor:
-    """The negative log-likelihood of class indices."""
+    """The negative log-likelihood of class indices.
+
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: Class indices, in the prediction's shape without its class axis.
+        ignore_index: A class index in the target that adds nothing to the loss.
+        class_weights: A weight for each class.
+        class_axis: The axis of the classes. By default it is found from the graph.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as log-probabilities unless the
+            graph shows probabilities. By default the graph shows which it holds.
+    """
     op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
     log_p = classes_last(op, log_probabilities(prediction, from_logits, class_axis), class_axis)
     known = _Labelled.of(op, log_p, target, ignore_index, class_weights)
@@ -213,7 +270,21 @@ def cross_entropy(
     reduction: str = "mean",
     from_logits: bool | None = None,
 ) -> Tensor:
-    """The log loss of class indices or, if `target` holds floats, of probabilities."""
+    """Cross-entropy against class indices or class probabilities.
+
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: Class indices if it holds integers, and probabilities in the prediction's shape if
+            it holds floats.
+        ignore_index: A class index in the target that adds nothing to the loss.
+        class_weights: A weight for each class.
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over all
+            classes.
+        class_axis: The axis of the classes. By default it is found from the graph.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as probabilities. By default the
+            graph shows which it holds.
+    """
     if not 0 <= label_smoothing <= 1:
         raise UsageError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     op, class_axis = builder_of(prediction), class_axis_of(prediction, class_axis)
@@ -268,10 +339,22 @@ def focal(
     reduction: str = "mean",
     from_logits: bool | None = None,
 ) -> Tensor:
-    """Cross-entropy times (1 - p)^gamma, where p is the chance of the right answer.
+    """The focal loss: cross-entropy times `(1 - p) ** gamma`, for the true class's probability p.
 
-    With class indices the classes exclude each other. With a target of the prediction's shape
-    each logit is a yes or a no, and `alpha` weighs the yeses against `1 - alpha`.
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: Class indices, if the classes exclude each other. A target of the prediction's shape
+            makes each score a binary classification.
+        gamma: How strongly easy examples are discounted. 0 gives cross-entropy.
+        alpha: The weight of positive targets, against `1 - alpha` for negative ones. Only for
+            binary targets.
+        ignore_index: A class index in the target that adds nothing to the loss. Only for class
+            indices.
+        class_weights: A weight for each class. Only for class indices.
+        class_axis: The axis of the classes. By default it is found from the graph.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
+        from_logits: True reads the prediction as logits, and False as probabilities. By default the
+            graph shows which it holds.
     """
     if not gamma >= 0 or not (alpha is None or 0 <= alpha <= 1):
         raise UsageError("gamma cannot be negative, and alpha must be from 0 to 1")
@@ -322,10 +405,19 @@ def dice(
     class_axis: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """1 - (2 Σ p t + smooth) / (Σ p + Σ t + smooth), over the positions of each row.
+    """The Dice loss of each row: `1 - (2 Σ p t + smooth) / (Σ p + Σ t + smooth)`.
 
-    The target is a mask of the prediction's shape, or class indices, with which each class of
-    each row gets its own score.
+    Args:
+        prediction: Logits, probabilities or log-probabilities.
+        target: A mask of the prediction's shape, or class indices. With indices, each class of each
+            row is scored separately.
+        smooth: Keeps the quotient defined where both masks are empty.
+        from_logits: True reads the prediction as logits, and False as probabilities. By default the
+            graph shows which it holds.
+        ignore_index: A class index in the target that adds nothing to the loss. Only for class
+            indices.
+        class_axis: The axis of the classes. By default it is found from the graph.
+        reduction: `"mean"`, `"sum"`, or `"none"` for the unreduced losses.
     """
     if not smooth >= 0:
         raise UsageError(f"smooth cannot be negative: {smooth}")

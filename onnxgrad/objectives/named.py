@@ -49,31 +49,57 @@ _FOR_EVERY_KIND = ("kind", "on", "target", "weight", "class_axis", "time_axis", 
 
 @dataclass(frozen=True)
 class Loss:
-    """One term of a loss, with its options.
+    """One term of a loss, with its options. See docs/losses.md.
 
-    `kind` is a built-in loss, the name of a loss that the model computes itself, or a function
-    `(op, prediction, target)` over the builder. A function of `(op, prediction)` has no target.
+    A list of terms is their weighted sum. An option that `kind` does not take is an error.
+
+    Args:
+        kind: The name of a built-in loss, the name of a loss that the model computes itself, or a
+            function `(op, prediction, target)` over the builder. A function of `(op, prediction)`
+            has no target.
+        on: The output or inner value to put the loss on. By default `logits`, or else the first
+            float output.
+        target: The key of the target in a batch. By default `target`.
+        weight: The factor of this term in the sum.
+        ignore_index: A class index in the target that adds nothing to the loss.
+        class_weights: A weight for each class. For `bce`, it is PyTorch's `pos_weight`.
+        label_smoothing: For `cross_entropy`, the share of the target that is spread evenly over all
+            classes.
+        class_axis: The axis of the classes. By default it is found from the graph.
+        labels: Whether the target holds class indices. By default it does for `cross_entropy`,
+            `nll`, `focal` and `ctc`.
+        delta: For `huber`, the size of error at which the loss becomes linear.
+        gamma: For `focal`, how strongly easy examples are discounted.
+        alpha: For `focal` on binary targets, the weight of the positive ones.
+        smooth: For `dice`, what is added to the numerator and the denominator.
+        from_logits: True reads the prediction as logits, and False as probabilities, or as their
+            logarithms for `nll`, `kl_div` and `ctc`. By default the graph shows which it holds.
+        blank: For `ctc`, the index of the blank class.
+        input_lengths: For `ctc`, the key in a batch of each row's number of time steps. By default
+            all steps count.
+        zero_infinity: For `ctc`, gives 0 for a row whose input is too short for its target.
+        time_axis: For `ctc`, the axis of the time steps. By default it is found from the graph.
     """
 
     kind: str | LossFunction
     _: KW_ONLY
-    on: str | None = None  # an output or inner value; default: `logits` or the first float output
-    target: str | None = None  # the key of the target in a batch; default: `target`
+    on: str | None = None
+    target: str | None = None
     weight: float = 1.0
     ignore_index: int = PADDING
     class_weights: Sequence[float] | None = None
     label_smoothing: float = 0.0
-    class_axis: int | None = None  # default: where the graph puts the classes
-    labels: bool | None = None  # whether targets are class indices; default: by kind
-    delta: float = 1.0  # where huber turns from square to line
-    gamma: float = 2.0  # of focal, like `alpha`
+    class_axis: int | None = None
+    labels: bool | None = None
+    delta: float = 1.0
+    gamma: float = 2.0
     alpha: float | None = None
-    smooth: float = 1e-5  # of dice
-    from_logits: bool | None = None  # default: by what the prediction can hold
-    blank: int = 0  # of ctc, like the next three
-    input_lengths: str | None = None  # the key of each row's number of time steps; default: all
+    smooth: float = 1e-5
+    from_logits: bool | None = None
+    blank: int = 0
+    input_lengths: str | None = None
     zero_infinity: bool = False
-    time_axis: int | None = None  # default: where the graph puts the steps
+    time_axis: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.label_smoothing <= 1 or self.delta <= 0:
@@ -91,11 +117,15 @@ class Loss:
 
     @property
     def takes_labels(self) -> bool:
+        """Internal. Whether the target holds class indices."""
         return self.kind in _ON_LABELS if self.labels is None else self.labels
 
     @property
     def described(self) -> dict[str, Any]:
-        """What a checkpoint keeps to know its run by. Defaults are left out, so options can be added."""
+        """Internal. The loss as a checkpoint records it.
+
+        Defaults are left out, so that older checkpoints still match when an option is added.
+        """
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name in _FOR_EVERY_KIND}
         given = {
             f.name: own[f.name] for f in fields(self) if own.get(f.name, f.default) != f.default
@@ -106,7 +136,7 @@ class Loss:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that go to the loss's function, where they differ from their defaults."""
+        """Internal. The options to pass to the loss's function: those not at their defaults."""
         own = ((f, getattr(self, f.name)) for f in fields(self) if f.name not in _FOR_EVERY_KIND)
         return {
             f.name: value

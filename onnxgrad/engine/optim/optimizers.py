@@ -78,14 +78,14 @@ class Optimizer(abc.ABC):
 
     @property
     def overrides(self) -> list[tuple[list[str], Options]]:
-        """The patterns and the options of each group."""
+        """Internal. The patterns and the options of each group."""
         return [
             (group[WEIGHTS], {name: x for name, x in group.items() if name != WEIGHTS})
             for group in vars(self)["groups"]
         ]
 
     def with_options(self, options: Options) -> Optimizer:
-        """The optimizer of a weight that groups have given these options."""
+        """Internal. A copy with these options and no groups, for the weights of one group."""
         own: dict[str, Any] = {**options, "groups": ()}
         if _is_number(options.get("lr")):
             if isinstance(self.lr, Schedule):
@@ -98,31 +98,38 @@ class Optimizer(abc.ABC):
         return replace(self, **own)
 
     def rate_after(self, done: int) -> float:
-        """The `learning_rate` input. A Schedule is applied to it inside the graph."""
+        """Internal. The graph's `learning_rate` input after `done` updates.
+
+        For a Schedule that is its peak, since the graph applies the schedule itself.
+        """
         if isinstance(self.lr, Schedule):
             return self.lr.lr
         return float(self.lr(done) if callable(self.lr) else self.lr)
 
     def clock(self, op: Builder, lr: Tensor, done: Tensor, start: int) -> Clock:
-        """A schedule counts all updates, and a weight only those since its `start`."""
+        """Internal. The scheduled rate and the update's number.
+
+        The schedule counts all updates. The number counts only those since the weight began to
+        train, at `start`.
+        """
         lr = lr * self.lr.factor(op, done) if isinstance(self.lr, Schedule) else lr
         return Clock(lr, done + (1 - start))
 
     @property
     @abc.abstractmethod
     def slots(self) -> list[str]:
-        """The names of what is kept for each weight. All start as zeros."""
+        """Internal. The names of the state tensors kept for each weight. All start as zeros."""
 
     @property
     def slot_scales(self) -> dict[str, float]:
-        """For a slot that holds a sum: the factor that makes an average of it."""
+        """Internal. For each slot that holds a decayed sum, the factor that makes it a mean."""
         return {}
 
     @abc.abstractmethod
     def update(
         self, op: Builder, w: Tensor, g: Tensor, old: Slots, clock: Clock
     ) -> tuple[Tensor, Slots]:
-        """The next weight and the next slots."""
+        """Internal. The next weight and the next slots."""
 
 
 def _is_number(value: object) -> bool:
@@ -135,6 +142,20 @@ def _decayed(g: Tensor, w: Tensor, weight_decay: float) -> Tensor:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
+    """Stochastic gradient descent, with the arithmetic of `torch.optim.SGD`.
+
+    Args:
+        lr: The learning rate: a number, a `Schedule`, or a function of the number of updates so
+            far.
+        momentum: The share of the velocity that is kept from one update to the next.
+        nesterov: Uses Nesterov momentum. It needs a `momentum` and no `dampening`.
+        weight_decay: The factor of an L2 penalty, which adds that multiple of each weight to its
+            gradient.
+        dampening: The share of each gradient, after the first, that is left out of the velocity.
+        groups: Other options for some weights, as in `[{"weights": ["*.bias"], "weight_decay":
+            0}]`. A later group overrides an earlier one.
+    """
+
     momentum: float = 0.0
     nesterov: bool = False
     weight_decay: float = 0.0
@@ -168,6 +189,20 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
+    """Adam, with the arithmetic of `torch.optim.Adam`.
+
+    Args:
+        lr: The learning rate: a number, a `Schedule`, or a function of the number of updates so
+            far.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator, for numerical stability.
+        weight_decay: The factor of an L2 penalty, which adds that multiple of each weight to its
+            gradient.
+        amsgrad: Uses the largest mean square so far, and not the latest.
+        groups: Other options for some weights, as in `[{"weights": ["*.bias"], "weight_decay":
+            0}]`. A later group overrides an earlier one.
+    """
+
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -216,12 +251,41 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
+    """Adam with decoupled weight decay, with the arithmetic of `torch.optim.AdamW`.
+
+    Args:
+        lr: The learning rate: a number, a `Schedule`, or a function of the number of updates so
+            far.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator, for numerical stability.
+        weight_decay: Each update first multiplies the weights by `1 - lr * weight_decay`.
+        amsgrad: Uses the largest mean square so far, and not the latest.
+        groups: Other options for some weights, as in `[{"weights": ["*.bias"], "weight_decay":
+            0}]`. A later group overrides an earlier one.
+    """
+
     weight_decay: float = 1e-2
     _decoupled: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
 class RMSprop(Optimizer):
+    """RMSprop, with the arithmetic of `torch.optim.RMSprop`.
+
+    Args:
+        lr: The learning rate: a number, a `Schedule`, or a function of the number of updates so
+            far.
+        alpha: The decay rate of the running mean of the squared gradient.
+        eps: Added to the denominator, for numerical stability.
+        weight_decay: The factor of an L2 penalty, which adds that multiple of each weight to its
+            gradient.
+        momentum: The share of the velocity that is kept from one update to the next.
+        centered: Divides by the gradient's running standard deviation, and not by its root mean
+            square.
+        groups: Other options for some weights, as in `[{"weights": ["*.bias"], "weight_decay":
+            0}]`. A later group overrides an earlier one.
+    """
+
     lr: Rate = 1e-2
     alpha: float = 0.99
     eps: float = 1e-8

@@ -12,9 +12,16 @@ from ...graph.values import Tensor
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up to `lr`, then a `linear` or `cosine` decay to 0 at `total_steps`.
+    """A learning rate with a linear warm-up, and then an optional decay to 0.
 
-    Unlike a Python function of the step, it can be exported.
+    Give it as an optimizer's `lr`. Unlike a Python function of the step, it can be exported.
+
+    Args:
+        lr: The peak rate.
+        warmup_steps: The number of updates over which the rate rises. The first uses `lr /
+            warmup_steps`.
+        decay: `"linear"`, `"cosine"`, or None to stay at the peak.
+        total_steps: The number of updates, warm-up included, after which the decay reaches 0.
     """
 
     lr: float
@@ -33,11 +40,11 @@ class Schedule:
             notify("total_steps has no effect without a decay")
 
     def rescaled(self, lr: float) -> Schedule:
-        """The same curve, with another peak."""
+        """Internal. The same curve, with another peak."""
         return replace(self, lr=lr, total_steps=self.total_steps if self.decay else None)
 
     def factor(self, op: Builder, done: Tensor) -> Tensor:
-        """The fraction of `lr` for the update that follows `done` others."""
+        """Internal. The fraction of `lr` for the update that follows `done` others."""
         factor = op.Min((done + 1) / self.warmup_steps, 1) if self.warmup_steps else done * 0 + 1
         if not self.decay or self.total_steps is None:
             return factor

@@ -27,9 +27,27 @@ def to_torch(
 ) -> Any:
     """The model as a `torch.nn.Module`, for which onnxruntime computes both passes.
 
-    It takes tensors in input order or by keyword, and returns a tensor, or a tuple of several.
-    `outputs` names others than the file's, and `train` other weights than those that train by
-    default. `module.save(path)` writes the model with its parameters' values.
+    See docs/pytorch.md.
+
+    Args:
+        model: A path or an `onnx.ModelProto`. It is not changed.
+        outputs: Names or globs of the outputs or inner values to return. By default the file's
+            outputs.
+        train: Names or globs of the weights that become parameters. By default those that `Trainer`
+            would train.
+        provider: Where it runs: `"cpu"`, `"cuda"`, `"cuda:N"`, `"webgpu"`, or another name that
+            onnxruntime knows.
+        ties: How ReduceMax and ReduceMin treat tied elements: `"split"` shares the gradient among
+            them, and `"all"` gives it to each.
+        threads: The number of CPU threads. By default it follows from the cores.
+        tf32: Lets CUDA multiply in TensorFloat-32, which is less precise.
+        stop_gradient: Names or globs of values that pass no gradient on, beside the stops that the
+            exporter recorded. False ignores those, and gives the file's own derivative.
+        tie_embeddings: Whether a matrix and its stored transpose train as one weight.
+
+    Returns:
+        A module that takes tensors in input order or by keyword, and returns a tensor or a tuple of
+        several. Its `save(path)` writes the model with the parameters' values.
     """
     if importlib.util.find_spec("torch") is None:
         raise Error("to_torch needs PyTorch: run `pip install torch`")

@@ -27,15 +27,20 @@ _POOLINGS = ("mean", "max", "first", "none")
 
 @dataclass(frozen=True)
 class Head:
-    """A linear layer with `outputs` outputs, on the first float output or the value `on`.
+    """A new linear layer on a model, with the weights `head.weight` and `head.bias`.
 
-    It reads the features on the axis where the model's last layer put them. `pooling` reduces the
-    other axes, skipping the tokens where the input `mask` is zero (default: `attention_mask`, if
-    there is one). With `none`, each position gets its own outputs.
+    It reads the features on the axis where the model's last layer put them. See docs/weights.md and
+    docs/transfer.md.
 
-    With `replace`, it takes the place of the linear layer that makes the output, whose name stays.
-    That is also what happens to a classifier's scores, unless `on` names them.
-    See docs/transfer.md.
+    Args:
+        outputs: The number of outputs, such as classes.
+        on: The output or inner value that it reads. By default the first float output.
+        pooling: How the axes other than the rows and the features are reduced: `"mean"`, `"max"` or
+            `"first"`. With `"none"`, each position gets its own outputs.
+        mask: An input that is 0 at the tokens that pooling skips. By default `attention_mask`, if
+            there is one.
+        replace: Puts the head in place of the linear layer that makes the output, whose name stays.
+            A classifier's last layer is replaced in any case, unless `on` names its scores.
     """
 
     outputs: int

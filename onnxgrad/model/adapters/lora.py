@@ -27,15 +27,21 @@ _EARLIER_ADAPTER = re.compile(r"\.lora_[AB]\b")
 
 @dataclass(frozen=True)
 class LoRA:
-    """Adds `alpha / rank` times A·B to each MatMul or Gemm weight that `targets` matches.
+    """Low-rank adapters: each targeted weight gains `alpha / rank` times a product A·B.
 
-    A target that matches none of those is tried on the kernels of convolutions. `all-linear`
-    stands for every linear layer but the output layer.
+    See docs/weights.md.
+
+    Args:
+        targets: Names or globs of MatMul or Gemm weights. One that matches none of those is tried
+            on the kernels of convolutions. `"all-linear"` stands for every linear layer but the
+            output layer.
+        rank: The inner size of A·B.
+        alpha: Sets the adapters' scale. By default it equals `rank`, for a scale of 1.
     """
 
     targets: str | Sequence[str] = "*"
     rank: int = 8
-    alpha: float | None = None  # default: the rank
+    alpha: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.targets, int):
@@ -45,6 +51,7 @@ class LoRA:
 
     @property
     def scale(self) -> float:
+        """Internal. The factor of A·B."""
         return 1.0 if self.alpha is None else self.alpha / self.rank
 
 
