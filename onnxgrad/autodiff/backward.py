@@ -207,7 +207,10 @@ class Engine:
         return [(x, self._checked(g, x)) for x, g in pairs if g is not None]
 
     def unfold(self, outputs: Collection[Tensor], wrt: Iterable[Tensor]) -> bool:
-        """Put their parts in place of the foreign nodes that a gradient will pass. True if any."""
+        """Replace each non-standard node that a gradient will pass by its decomposition.
+
+        Returns whether any was replaced.
+        """
         nodes = ancestors(outputs, self.op.scope)
         active = self.active_values(nodes, wrt)
         read = {*outputs, *(x for node in nodes for x in node.sources)}

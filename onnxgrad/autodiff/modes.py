@@ -32,7 +32,10 @@ class Mode:
         return self.updated.get(self.tracked.get(statistic, ""), statistic)
 
     def saw_batch(self, values: Size) -> Size:
-        """Statistics were taken over the batch, of so many values each. Returns that, checked."""
+        """Record that batch statistics were taken, over `values` elements for each channel.
+
+        Returns that number, with a check that it is not 1.
+        """
         self.uses_batch_statistics = True
         if isinstance(values, int) and values == 1:
             raise RefusedByGraphError(_ONE_VALUE)

@@ -1,6 +1,6 @@
-"""Ways round the patterns that onnxruntime's optimizer changes, or an older one cannot run.
+"""Workarounds for patterns that onnxruntime optimizes wrongly, or that an older one cannot run.
 
-They are taken as a graph is written, since rules and losses can make these patterns too.
+They are applied as a graph is written, since rules and losses can make these patterns too.
 """
 
 from __future__ import annotations
@@ -59,7 +59,10 @@ def _is_transposed(x: Tensor) -> bool:
 
 
 def _apart_from_transpose(op: Builder, x: Tensor) -> Tensor:
-    """Before 1.26 the two are fused even in float64, for which the fused node has no kernel."""
+    """Keep a Transpose from being fused into a float64 MatMul.
+
+    Before 1.26 onnxruntime fuses the two, though the fused node has no float64 kernel.
+    """
     for _ in range(2 if _is_transposed(x) else 0):  # a Reshape would be optimized away
         (x,) = op.add(Node("Neg", (x,), {}), [x.type], verbatim=True)
     return x
@@ -86,7 +89,10 @@ def _gather(op: Builder, node: Node) -> Tensor | None:
 
 
 def _resize(op: Builder, node: Node) -> Tensor | None:
-    """10 x 0.7 is 7 to the kernel and 6 to inference, so such scales are hidden from it."""
+    """Hide scales from shape inference where it would round a size unlike the kernel.
+
+    For example, 10 x 0.7 is 7 in the kernel and 6 in shape inference.
+    """
     x, roi, scales, *_ = *node.inputs, None, None
     if x is None or x.shape is None or scales is None or scales.const is None:
         return None
@@ -99,9 +105,9 @@ def _resize(op: Builder, node: Node) -> Tensor | None:
 
 
 def dequantize_by_hand(op: Builder, nodes: Iterable[Node]) -> bool:
-    """Where an int8 activation is reshaped or the like, and not quantized again.
+    """Dequantize by arithmetic where an int8 activation is then reshaped and not quantized again.
 
-    onnxruntime quantizes such a result itself, with a node that its next pass makes invalid.
+    Otherwise onnxruntime quantizes the result itself, with a node that its next pass makes invalid.
     """
     readers: dict[Tensor, list[Node]] = defaultdict(list)
     for node in (everything := list(with_nested(nodes))):

@@ -284,7 +284,8 @@ class Importer:
             return types
         for index, name in enumerate(names[:count]):
             if types[index].dtype == UNKNOWN:
-                # Nothing but the file can tell of a foreign operator. Its sizes may be stale.
+                # Take an unknown operator's type and rank from the file, but not its sizes, which
+                # may be stale.
                 told = type_from_proto(self._declared.get(name, onnx.TypeProto()))
                 told = told.with_shape(told.shape and unknown_shape(len(told.shape)))
                 guess = Type(_likely_dtype(node))
@@ -360,7 +361,7 @@ class Importer:
 
 
 def _likely_dtype(node: Node) -> DType:
-    """A foreign operator gives its first float type, or that of its zero point if it quantizes."""
+    """Guess an unknown operator's output type: its first float input's, or its zero point's."""
     requantizes = node.op_type == "QGemm" and len(node.inputs) > 7
     if requantizes or node.op_type.startswith(("QLinear", "QuantizeLinear")):
         narrow = [x.dtype for x in node.operands if not x.is_float and x.dtype.itemsize <= 2]

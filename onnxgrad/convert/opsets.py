@@ -1,4 +1,4 @@
-"""Restating a node from any opset in the base opset, or the oldest later one that can say it."""
+"""Converting a node to the base opset, or to the oldest later opset that can express it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 def restate(op: Builder, node: Node, opset: int, count: int) -> list[Tensor] | None:
-    """Change `node` in place, or return its outputs where it takes other nodes to say it."""
+    """Convert `node` in place, or return its outputs if it has to be replaced by other nodes."""
     if node.op_type in _POOLS and node.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", ""):
         node.attributes.pop("pads", None)  # the kernel ignores them, and inference does not
     if opset > BASE_OPSET:
@@ -178,7 +178,7 @@ def _old_resize(op: Builder, x: Tensor, scales: Tensor, mode: str) -> Tensor:
         style = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
         return op.Resize(x, None, factors, mode=mode.removeprefix("bi"), **style)
 
-    # Stored scales go straight in where they can, or they would not be seen to be settings.
+    # Stored scales feed Resize directly where possible, so that they are not taken for weights.
     if mode != "nearest" or (scales.stored is not None and scales.stored.numpy().min() >= 1):
         return resize(x, scales, "floor")
     if scales.stored is not None and scales.stored.numpy().max() <= 1:

@@ -115,7 +115,7 @@ def _resize(op: Builder, node: Node) -> None:
 
 
 def _short_time_transform(op: Builder, node: Node) -> None:
-    """Older inference takes the other default."""
+    """State `onesided`, for which older shape inference has another default than the kernel."""
     node.attributes.setdefault("onesided", 1)
 
 

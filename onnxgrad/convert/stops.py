@@ -1,4 +1,4 @@
-"""The places in a file's graph that no gradient passes, though the file's own derivative would."""
+"""Where gradients are stopped, as by a detach(), though the file's operators would pass them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..graph.values import Tensor
 
 @dataclass(frozen=True)
 class Stops:
-    """A node goes by the name of its first output."""
+    """The stopped values, node inputs and padding rows. A node is named by its first output."""
 
     values: Collection[str] = ()
     reads: Collection[tuple[str, int]] = ()  # a node, and which of its inputs

@@ -95,9 +95,9 @@ def _made_first(
     inputs: Iterable[Tensor],
     seeds: Iterable[Tensor],
 ) -> set[Tensor]:
-    """What the second half is handed, and does not make again.
+    """The values that the forward session passes to the backward one.
 
-    What is made from stored data alone is left to both, as onnxruntime folds it.
+    Values that depend only on stored data are computed in both, since onnxruntime folds them.
     """
     varying, seeded, first = set(inputs), set(seeds), set[Tensor]()
     for node in nodes:

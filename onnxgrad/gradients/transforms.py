@@ -155,7 +155,10 @@ def reverse(
 
 @collector_paused()
 def forward(traced: Traced, of: Patterns | None) -> Differentiated:
-    """The reverse graph is linear in its seeds, so differentiating it in them transposes it."""
+    """Forward mode, by differentiating the reverse graph with respect to its seeds.
+
+    That graph is linear in the seeds, so this transposes it.
+    """
     op, engine = traced.engine.op, traced.engine
     chosen, values = traced.chosen(of), list(traced.interface.outputs)
     fed = {name: traced.names.claim(f"{name}_tangent") for name in traced.wrt}

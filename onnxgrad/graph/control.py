@@ -97,9 +97,9 @@ class ControlTracer(Tracer):
         return self.add(node, final + stacked) if final or stacked else []
 
     def computed_inside(self, y: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """Internal. An elementwise function of a result of an If or a Loop, as one more result.
+        """Internal. Apply an elementwise function to an If's or a Loop's result, inside its body.
 
-        The function sees the value as its body makes it. None for a Loop's state.
+        The node gains one more output, which is returned. A Loop's carried state gives None.
         """
         node, outer = y.node, self.scope
         assert node is not None
@@ -198,7 +198,10 @@ def _length(limit: Tensor | None) -> Dim:
 
 
 def _widen(before: Type, after: Tensor, loose: set[Dim]) -> Type:
-    """A type for the state before and after a trip. `loose` collects the sizes that vary."""
+    """A type that holds for a loop's state both before and after a trip.
+
+    `loose` collects the sizes that vary.
+    """
     joined = join(before, after.type)
     if before.vacant or before.shape is None or joined.shape is None:
         return joined.with_fresh_symbols() if before.vacant else joined

@@ -1,4 +1,4 @@
-"""A model's data file, which must mean the same for as long as the model is in use."""
+"""A model's external data file, whose contents must not change while the model is in use."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CHUNK_BYTES = 16 << 20
 
 
 class DataFile:
-    """Held open, it outlives being replaced or deleted. Being written over is noticed."""
+    """The file is held open, so replacing or deleting it does no harm. Overwriting is detected."""
 
     def __init__(self, path: Path, hold: bool) -> None:
         self.path, self._lock = path, threading.Lock()

@@ -1,4 +1,4 @@
-"""Holding a value back until another is known, which a runtime can neither fold nor reorder."""
+"""Making a value depend on others, so that the runtime cannot compute it earlier or fold it."""
 
 from __future__ import annotations
 

@@ -90,7 +90,10 @@ def infer(node: Node, count: int, with_shapes: bool = True) -> list[Type]:
 
 
 def _ask_onnx(node: Node, count: int, with_shapes: bool) -> list[Type]:
-    """Layers repeat, so answers are kept by the node's form, with its symbols numbered."""
+    """Run onnx's shape inference on one node.
+
+    Layers repeat, so results are cached by the node's form, with its symbols numbered.
+    """
     labels: dict[Symbol, str] = {}
     forms: list[_InputForm | None] = []
     for x in node.inputs:
@@ -144,7 +147,7 @@ def _merge(ours: Shape | None, theirs: Shape | None) -> Shape | None:
 
 
 def _without_zeros(of: Type) -> Type:
-    """onnx gives 0 for a size that it would have to work out from one that varies."""
+    """Make sizes of 0 unknown: onnx infers 0 for a size that depends on a dynamic one."""
     return of.with_shape(of.shape and [size or Symbol.fresh() for size in of.shape])
 
 
@@ -270,7 +273,7 @@ def _convolved(node: Node) -> Shape | None:
 
 
 def _deconvolved(node: Node) -> Shape | None:
-    """onnx gives up on an output_shape that is below the input's size."""
+    """A ConvTranspose's shape. onnx infers none if `output_shape` is below the input's size."""
     x, w = (each.shape for each in node.operands[:2])
     if x is None or w is None or not (wanted := attribute(node, "output_shape")):
         return None

@@ -1,8 +1,8 @@
-"""The words in which a rule pack says what an operator does to the rows of a batch.
+"""Row rules, with which a rule pack says what an operator does to the batch axis.
 
-A row rule takes a node, the position of an input and the axis on which that input has its rows.
-It gives the axis on which the outputs have them, a tuple with one for each output, an `Effect`,
-or None if it cannot tell.
+A row rule takes a node, the position of an input and the axis on which that input has its rows. It
+gives the axis on which the outputs have them, a tuple with one for each output, an `Effect`, or
+None if it cannot tell.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def first_axis(*positions: int, otherwise: Effect | None = None) -> RowRule:
 
 
 def along(axes_of: AxesOf, effect: Effect | None) -> RowRule:
-    """Elements meet along some axes, which the outputs may lack, and along no others."""
+    """The row rule of an operator that mixes elements only along some axes, which it may drop."""
 
     def rule(node: Node, position: int, axis: int) -> Answer:
         rank, axes = rank_of(node, 0), axes_of(node)
@@ -80,7 +80,7 @@ def from_its_axis_on(node: Node) -> range:
 
 
 def listed_in(position: int) -> AxesOf:
-    """The axes that an input lists. Without it, or if it is empty, all."""
+    """The axes that the input at `position` lists. If it is absent or empty, all axes."""
 
     def axes_of(node: Node) -> Iterable[int] | None:
         axes = node.inputs[position] if position < len(node.inputs) else None
@@ -92,7 +92,7 @@ def listed_in(position: int) -> AxesOf:
 
 
 def resized_axes(node: Node) -> list[int] | None:
-    """Those on which the output's size differs from the input's."""
+    """The axes on which the output's size differs from the input's."""
     x, y = node.operands[0].shape, node.outputs[0].shape
     if x is None or y is None or len(x) != len(y):
         return None

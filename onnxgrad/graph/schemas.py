@@ -57,7 +57,7 @@ def attribute(node: Node, name: str) -> Any:
 
 
 def hashable(value: Any) -> object:
-    """Attributes as a key, equal only if they are."""
+    """Attributes as a dict key. Two keys are equal only if the attributes are."""
     if isinstance(value, dict):
         return tuple(sorted((name, hashable(item)) for name, item in value.items()))
     if isinstance(value, list | tuple):

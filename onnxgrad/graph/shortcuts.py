@@ -39,14 +39,17 @@ def shortcut(node: Node) -> Tensor | None:
 
 
 def _only_filled_operand(node: Node) -> Tensor | None:
-    """As where new keys are put after an empty cache."""
+    """The one operand of a Concat that is not empty, as when keys join an empty cache."""
     axis = attribute(node, "axis")
     filled = [x for x in node.operands if x.shape is None or x.shape[axis] != 0]
     return filled[0] if len(filled) == 1 and filled[0].shape is not None else None
 
 
 def _local(x: Tensor, op_type: str) -> Node | None:
-    """Never look through a captured value: its gradient is what the body must deliver."""
+    """The node of this type that makes `x`, if it is in the current scope.
+
+    A value captured from outside is never looked through, since a body must deliver its gradient.
+    """
     return x.made_by(op_type) if x.scope is x.tracer.scope else None
 
 
@@ -64,7 +67,7 @@ def _without_neutral_operand(node: Node) -> Tensor | None:
 
 
 def _without_expand(node: Node) -> Tensor | None:
-    """Arithmetic broadcasts by itself, where the other operand has the full shape."""
+    """Skip an Expand before arithmetic whose other operand already has the full shape."""
     y = node.outputs[0]
     for position, x in enumerate(node.operands):
         expand, other = _local(x, "Expand"), node.operands[1 - position]

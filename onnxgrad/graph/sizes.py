@@ -23,7 +23,10 @@ class _Maker(Protocol):
 
 
 class SharedSizes:
-    """Only cheap values serve as sources, since reading a size keeps its source in the graph."""
+    """Computes each symbolic size once.
+
+    A size is read only from a value that is cheap to compute, since that value stays in the graph.
+    """
 
     def __init__(self, op: _Maker) -> None:
         self._op = op
@@ -55,7 +58,7 @@ class SharedSizes:
                     self._sources.setdefault(dim, (x, None))
 
     def instead_of(self, node: Node) -> Tensor | None:
-        """A value that equals the node's, if that is made of sizes with known sources."""
+        """A replacement for the node's output, if that holds only sizes whose sources are known."""
         y = node.outputs[0]
         if self._building or y.entries is None or y.dtype != INT64 or y.entries.ndim > 1:
             return None
@@ -84,7 +87,7 @@ class SharedSizes:
             outer, self._building = self._building, True
             made = self._vectors[dim] = self._made(dim)
             self._building = outer
-            # What has been assumed of its source since must not rename it.
+            # Keep the symbol `dim`, even if `assume` has since given its source another shape.
             made.entries = made.entries if made.const is not None else _entries(dim)
         return self._vectors[dim]
 

@@ -178,7 +178,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def beside(self, node: Node) -> Iterator[None]:
-        """Internal. Add nodes to the graph or body that holds a finished node, to change that."""
+        """Internal. Add nodes in the scope of an existing node, in order to rewrite that node."""
         outer, self.scope = self.scope, node.outputs[0].scope or self.scope
         try:
             with self.named(node.name):
@@ -197,10 +197,10 @@ class Tracer:
     def straight_through(
         self, value: Tensor, stand_in: Tensor | None, once: bool = False
     ) -> Tensor:
-        """Has the first value, and the derivative of the second.
+        """A tensor with the value of the first argument and the derivative of the second.
 
-        `once` is for a stand-in that is only a quicker way to the true slope. It then serves
-        the first derivative, and higher ones go through `value`.
+        With `once`, the second (the stand-in) is only a faster way to the true gradient. It is then
+        used for the first derivative, and higher derivatives go through `value`.
         """
         result = self.distinct(value, value.type if stand_in is None else stand_in.type)
         node = result.node
@@ -215,7 +215,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def one_derivative(self) -> Iterator[None]:
-        """Internal. When the block ends, the stand-ins made in it with `once` have served."""
+        """Internal. At the end of the block, drop the stand-ins that it made with `once`."""
         outer, self._markers = self._markers, []
         try:
             yield
@@ -270,7 +270,7 @@ class Tracer:
             self._enter(old.node)
 
     def remake(self, x: Tensor, node: Node) -> None:
-        """Internal. From now on `node` makes `x`. A copy, as in `replace`, would stay in an output."""
+        """Internal. Make `node` the producer of `x`. Unlike `replace`, this adds no Identity."""
         node.outputs, x.node = (x,), node
         self._enter(node)
 

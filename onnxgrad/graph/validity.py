@@ -16,7 +16,11 @@ _RANGES = {"group": (1, None), "offset_group": (1, None), "qk_matmul_output_mode
 
 @contextlib.contextmanager
 def blaming_if_invalid(node: Node) -> Iterator[None]:
-    """Reading lets a node with wrong shapes pass, as it may sit in a branch that is never taken."""
+    """If the block fails and the node is malformed, raise a ModelError that says so.
+
+    The importer accepts a node with wrong shapes, since its branch may never be taken. So the
+    mistake may first show in a rule.
+    """
     try:
         yield
     except (*FAILURES, LookupError, ArithmeticError) as error:

@@ -18,7 +18,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 class Spelling(Protocol):
-    """What a tensor's operators call. notation.py has the code."""
+    """The functions behind a tensor's Python operators. notation.py implements them."""
 
     def binary(self, op_type: str, a: Any, b: Any) -> Tensor: ...
     def equal(self, a: Tensor, b: Any, wanted: bool) -> Any: ...

@@ -93,13 +93,13 @@ def for_each_class(op: Builder, weights: Sequence[float] | Tensor, like: Tensor)
 
 
 def as_chances(op: Builder, target: Tensor, loss: str) -> Tensor:
-    """Outside 0 to 1 these losses have no minimum, so masks of 0 and 255 would train for ever."""
+    """Check that the targets are from 0 to 1. Outside that range these losses have no minimum."""
     outside = (target < -_SLACK) | (target > 1 + _SLACK)
     return op.checked(target, ~outside, f"the targets of {loss} must be from 0 to 1")
 
 
 def as_masses(op: Builder, target: Tensor, loss: str) -> Tensor:
-    """Counts or other weights serve as well as probabilities, but logits or logarithms do not."""
+    """Check that the targets are not negative, which catches logits given as probabilities."""
     return op.checked(
         target, ~(target < -_SLACK), f"the targets of {loss} cannot be negative: pass probabilities"
     )

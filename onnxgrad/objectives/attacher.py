@@ -175,7 +175,7 @@ class Attacher:
                     f"the target cannot be called '{name}': the model has such a value"
                 )
             inputs[name] = self.op.placeholder(wanted, name)
-        # Its type says what it should be. The loss checks that, so it must not be taken as known.
+        # Hide the declared sizes, or the loss's check of the target's shape would be folded away.
         given = self.op.distinct(inputs[name], inputs[name].type.with_fresh_symbols())
         given.name = name
         return given

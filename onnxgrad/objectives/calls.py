@@ -163,7 +163,7 @@ class Result(Strict[Tensor]):
         self._inputs, self._network, self._original = list(own.values()), network, original
 
     def _meaning(self, name: str) -> Meaning:
-        """Worked out once, since the trainer later lets go of the file's weights."""
+        """What a value holds. It is cached, since the trainer later frees the file's weights."""
         y, found = self._known[name], self._network.meanings
         if (name, self._original) not in found:
             found[name, self._original] = meaning_of(y)

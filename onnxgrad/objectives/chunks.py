@@ -1,7 +1,7 @@
 """A loss on many classes, with the output layer run only on labelled rows, a few at a time.
 
 A language model's logits are its largest value. Each chunk of them gives its part of the loss and
-of the gradient at once, and is then let go.
+of the gradient at once, and is then freed.
 """
 
 from __future__ import annotations
@@ -29,7 +29,10 @@ Figure: TypeAlias = Callable[[Builder, Tensor, Tensor], Tensor]
 def for_each_label(
     op: Builder, figure: Figure, logits: Tensor, chosen: Tensor, ignored: Tensor, summed: bool
 ) -> Tensor:
-    """The figure, and 0 in `ignored` rows. It is `summed` if nothing else is done with it."""
+    """Compute `figure` for each row of the logits, with 0 in the `ignored` rows.
+
+    `summed` promises that the result is only added up, which lets it be computed in chunks.
+    """
     column = op.Where(ignored, 0, figure(op, logits, chosen))
     return op.known_as(
         FOR_EACH_LABEL, column, logits, chosen, ignored, figure=figure, summed=summed
@@ -46,7 +49,7 @@ class Chunker:
         self._layers: list[OutputLayer] = []
 
     def in_chunks(self, meaning: Node) -> Tensor | None:
-        """What `for_each_label` made, or None where that is as good."""
+        """A chunked form of a `for_each_label` result, or None where chunks would gain nothing."""
         op, (logits, chosen, ignored) = self._op, meaning.operands
         classes = (logits.shape or (None,))[-1]
         if not isinstance(classes, int) or classes < LEAST_CLASSES or op.scope.parent:
@@ -55,7 +58,7 @@ class Chunker:
             return None
         self._layers.append(layer)
         counted = op.Reshape(~ignored, [-1])
-        # The first row is always taken, so that there is one.
+        # The first row is always taken, so that the selection is never empty.
         taken = counted | op.Equal(op.arange(op.dim(counted, 0)), 0)
         picks = op.Reshape(op.NonZero(taken), [-1])
         places = op.Gather(op.Reshape(layer.places(op, logits), [-1]), picks)
@@ -78,7 +81,8 @@ class Chunker:
             most = max([most, *(n for x in rows if isinstance(n := op.dim(x, 1), int))])
         all_rows = op.dim(meaning.operands[0], 0)
         fit_one_chunk = isinstance(all_rows, int) and all_rows <= most
-        # Unless they are summed, rows weigh differently in the layer's gradient, in a way not known.
+        # The loop computes the layer's gradient as it goes, which assumes that all rows have the
+        # same cotangent. That is known only if they are summed.
         if trained and (fit_one_chunk or not meaning.attributes["summed"]):
             plain: Tensor = figure(op, layer.on_rows(op, rows), chosen)
             return plain
@@ -107,7 +111,7 @@ class Chunker:
             return op.loop(trips, [op.zeros_like(x) for x in trained], step)
 
         def at_once() -> list[Tensor]:
-            """Without a total to fill with zeros, add to and copy, each as large as the matrix."""
+            """A single chunk, without the loop's running total, which is as large as the matrix."""
             only = chunk(op.scalar(0))
             return [*only.state, *(op.Unsqueeze(y, [0]) for y in only.stacked)]
 
@@ -128,7 +132,7 @@ class Chunker:
         return op.straight_through(value, op.assume(op.Sum(*terms), value) if terms else None)
 
     def spare_logits(self, outputs: Collection[Tensor]) -> None:
-        """What only asks for their shape would have them computed, so it gets that elsewhere."""
+        """Rewrite the Shape and Size nodes that read the full logits, so those are never computed."""
         op = self._op
         owners = {y: layer for layer in self._layers for y in layer.values}
         asking = ancestors(outputs, op.scope) if owners else []

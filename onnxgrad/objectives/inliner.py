@@ -35,7 +35,7 @@ class Inliner(Builder):
         first: bool,
         in_chunks: bool = True,
     ) -> None:
-        """Without a `seed` it evaluates. The `first` copy reports what the later ones need not."""
+        """Without a `seed`, the graph is for evaluation. Only the `first` copy issues notices."""
         super().__init__()
         self.sizes = SharedSizes(self)
         self.engine, self._first = Engine(self, ties, device, quiet=not first), first
@@ -87,7 +87,7 @@ class Inliner(Builder):
             results = [chunked]
         else:
             results = self._rewritten(node, inputs) or super().repeat(node, inputs, captured)
-            # Simplification would otherwise go round a value that a gradient is taken in.
+            # Simplification could otherwise bypass a value whose gradient is asked for.
             pairs = zip(node.outputs, results, strict=False)
             results = [self.distinct(new) if old in self._pinned else new for old, new in pairs]
             self.pinned.update(results if self._pinned.intersection(node.outputs) else ())
@@ -96,7 +96,10 @@ class Inliner(Builder):
         return results
 
     def _own(self, x: Tensor) -> Tensor:
-        """With a constant of the objective's builder, a rule's `x * g` would add its node there."""
+        """Copy a constant from the objective's builder into this one.
+
+        Otherwise a rule's `x * g` would add its node to the objective's builder.
+        """
         if x.tracer is self or x.stored is None:
             return x
         if x not in self._adopted:

@@ -1,7 +1,8 @@
-"""Logits and logarithms of probabilities, taken from before the model squashed them.
+"""Logits and log-probabilities, taken from before the model's softmax or sigmoid.
 
 A probability that has rounded to 0 or 1 has no gradient, and that is where a model is most wrong.
-Every function here gives the value that its name says. The nodes only decide how accurately.
+Each function gives the right value for any graph. Recognizing the nodes only makes it more
+accurate.
 """
 
 from __future__ import annotations
@@ -40,7 +41,8 @@ def logarithm(op: Builder, p: Tensor) -> Tensor:
         return exact
     positive = op.Max(op.widened(p), _TINY)
     if (node := _maker(op, p)) and node.operator == "Sub" and _is_one(one := node.operands[0]):
-        # The last term is 0, and keeps the slope in the stored 1 for whoever asks for it.
+        # `rest` is 0. It is added so that the stored 1 still gets its gradient, if that is asked
+        # for.
         rest = op.widened(one - 1) / op.stop_gradient(positive, once=True)
         return log_complement(op, node.operands[1]) + rest
     return op.Log(positive)
@@ -115,7 +117,7 @@ FORMS: dict[str, Form] = {
 
 
 def _maker(op: Builder, x: Tensor) -> Node | None:
-    """A value that a gradient is taken in must stay on the way to the loss."""
+    """The node that makes `x`, or None if the gradient of `x` is wanted and so it must stay."""
     return None if x in op.pinned else x.node
 
 
@@ -124,7 +126,7 @@ def _is_one(x: Tensor) -> bool:
 
 
 def _before_moves(op: Builder, p: Tensor, form: Form) -> Tensor | None:
-    """An elementwise form of `p`, taken of what `p` was picked or put together from."""
+    """Apply an elementwise function before the nodes that only gather, slice or join `p`."""
     if (node := _maker(op, p)) is None:
         return None
     first = node.operands[0] if node.operands else p

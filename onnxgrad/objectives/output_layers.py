@@ -106,7 +106,7 @@ def _is_one_row(x: Tensor) -> bool:
 
 
 def _operands_with_rows(node: Node, y: Tensor) -> list[Tensor]:
-    """Nothing, unless the node treats each row alone and alike."""
+    """The operands that have rows, if the node treats each row alone and alike. Otherwise none."""
     if not node.operands or not (x := node.operands[0]).is_float or x.shape is None:
         return []
     if node.operator in _PRODUCTS:

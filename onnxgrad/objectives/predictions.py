@@ -27,7 +27,10 @@ def class_axis_of(x: Tensor, given: int | None) -> int:
 
 
 def _held_by(x: Tensor, from_logits: bool | None, otherwise: Kind) -> Meaning:
-    """`otherwise` is what a value that is said to be no logits holds, unless the graph shows."""
+    """Whether `x` holds logits, probabilities or their logarithms.
+
+    With `from_logits=False`, it is `otherwise` unless the graph shows which.
+    """
     if from_logits:
         return Meaning()
     meaning = meaning_in_graph(x)
@@ -43,7 +46,7 @@ def _held_by(x: Tensor, from_logits: bool | None, otherwise: Kind) -> Meaning:
 
 
 def _in_form(x: Tensor, form: logarithms.Form) -> Tensor:
-    """An objective does not see into its model calls, so there the form is taken later."""
+    """Apply `form` to `x`. In an objective it is deferred until the model calls are inlined."""
     op = builder_of(x)
     if not isinstance(op, Recorder):
         return form(op, x)

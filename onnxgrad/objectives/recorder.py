@@ -13,7 +13,7 @@ from ..graph.values import Node, Scope, Tensor, ancestors
 from ..model.meanings import Meaning
 from .user_code import current_place
 
-# The domain of the nodes that stand for more: Call, Weight, Gradient and Form. See inlining.py.
+# The domain of the placeholder nodes Call, Weight, Gradient and Form, which inliner.py expands.
 DEFERRED = "onnxgrad.objective"
 
 

@@ -91,7 +91,7 @@ class RowWeights:
             )
 
     def _evenly(self, each: Tensor, rows: RowAxis, count: Tensor | None = None) -> Tensor:
-        """Where every row adds the same to the count."""
+        """The weighted mean, for a loss in which every row has the same number of terms."""
         op = self._op
         count = op.cast(op.Size(each) if count is None else count, each.dtype)
         share = count / op.cast(op.Size(self.input), each.dtype)

@@ -129,7 +129,8 @@ class BatchSpec:
     def conformed(self, given: Any) -> Batch:
         """The arrays in the graph's types. Labels are left to `check_labels`."""
         batch = self.as_arrays(given)
-        # A form that fitted last time is let through, which small models notice.
+        # Skip the checks if the types and shapes are the last batch's, which speeds up small
+        # models.
         if (form := _form_of(batch)) != self._last_fitting:
             batch = self._converted(batch)
             self._last_fitting[:] = form if form == _form_of(batch) else []
@@ -220,7 +221,10 @@ class BatchSpec:
         return self.fixed_rows in (None, self.rows(batch))
 
     def has_axis_as_long_as_rows(self, batch: Mapping[str, Array]) -> bool:
-        """Beside the row axes, and free in its size: it may hold rows that the file does not name."""
+        """Whether a dynamic axis other than the row axis is as long as the batch.
+
+        Such an axis may be a batch axis that the file does not name as one.
+        """
         return any(
             size == self.rows(batch) and not isinstance(dim, int)
             for name, of in self.types.items()

@@ -1,4 +1,4 @@
-"""A layer's gradient in its weight for each row of a batch apart, in one pass over all rows."""
+"""Per-sample gradients of a layer's weight, computed in one pass over the whole batch."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class RowLayers:
         return op.reshape(x, [self.count, *sizes[:axis], entries, *sizes[axis + 1 :]])
 
     def shares(self, node: Node, position: int) -> Shares:
-        """For an input that all rows share, of a node whose output has rows."""
+        """The per-row cotangents of an input that all rows share, such as a weight."""
         w, y = node.inputs[position], node.outputs[0]
         g, form = self.cotangents.get(y), self._form_of(node, position)
         others = [self.cotangents.get(each) for each in node.outputs[1:]]
@@ -70,7 +70,7 @@ class RowLayers:
         return form(node, position, w, g, self.rows_of(y))
 
     def hidden_rows(self, node: Node, position: int) -> Rows | None:
-        """An input that reads no data may still have rows, as the copies of a class token do."""
+        """The row axis of an input that has one without reading data, like an expanded class token."""
         x, y = [*node.inputs, *node.captures][position], node.outputs[0]
         rows = self.rows_of(y)
         is_aligned = traits_of(node.operator).rows is elementwise or node.operator == "Concat"

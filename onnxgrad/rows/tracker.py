@@ -21,7 +21,7 @@ from ..model.networks import Network
 
 
 class Meeting(enum.IntEnum):
-    """How rows meet. A later kind hides an earlier one."""
+    """How the rows of a batch interact. Where several kinds apply, the last one here counts."""
 
     UNKNOWN = enum.auto()
     POOLED = enum.auto()  # as in a mean over the batch that is used further
@@ -170,7 +170,11 @@ class RowTracker:
         return [self._with_place(node, _joined(node, each)) for each in zip(*moved, strict=True)]
 
     def _contracted(self, node: Node, rule: RowRule) -> Rows:
-        """A factor without these rows, such as an adjacency matrix, weighs each by its place."""
+        """Classify a product that sums over the rows.
+
+        If a factor lacks the row axis, as an adjacency matrix does, the result depends on their
+        order.
+        """
         for position, x in enumerate(node.operands[: None if node.operator == "Einsum" else 2]):
             own = self.rows_of(x)
             alike = own.axis is not None and rule(node, position, own.axis) is Effect.CONTRACTED
@@ -353,7 +357,10 @@ def _joined(node: Node, ways: Sequence[Rows]) -> Rows:
 
 
 def _still_pooled(node: Node, sources: list[Rows]) -> Rows:
-    """Sums and means of parts can be put together only through what is linear."""
+    """Whether a sum or mean over rows can still be added up from parts after this node.
+
+    That holds only if the node is linear in it.
+    """
     kinds = {each.pooled for each in sources} - {None}
     linear = (
         node.operator in _LINEAR

@@ -135,7 +135,10 @@ def mixture(
 def with_tokens_on_one_axis(
     op: Builder, x: Tensor, *others: Tensor | None, site: Site, **_: Any
 ) -> Tensor | None:
-    """As the router has them. Only then can it be proved that the two have the same rows."""
+    """Flatten the input to [tokens, width], as the router's scores are.
+
+    Only then can it be proved that the two have the same rows.
+    """
     if x.shape is None or x.rank != 3:
         return None
     batch, length, width = op.dims(x)

@@ -141,7 +141,7 @@ def group_query_attention(
 
 
 def _kernel_refuses(*inputs: Tensor | None, sliding_window_cache: int, **_: Any) -> bool:
-    """It has no query and key norms, and takes no padded prompt if its cache slides."""
+    """Whether the CPU kernel lacks this form: query and key norms, or a sliding cache's prompt."""
     normalizes = any(x is not None for x in inputs[_QUERY_NORM : _QUERY_NORM + 2])
     return normalizes or bool(sliding_window_cache and (is_empty(inputs[3]) or is_blank(inputs[3])))
 

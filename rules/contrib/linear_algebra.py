@@ -7,7 +7,7 @@ rules = RuleSet()
 
 @rules.rewrite("com.microsoft.Inverse")
 def with_known_shape(op: Builder, x: Tensor, *, site: Site) -> Tensor:
-    """No standard operators amount to it, so no decomposition could tell its shape."""
+    """Give the output its input's type. There is no decomposition to infer that from."""
     return op.add(site.node, [x.type])[0]
 
 

@@ -8,7 +8,7 @@ from onnxgrad.rulekit import Builder, Tensor
 
 
 def only_if(test: Callable[..., object], decomposition: Callable[..., Any]) -> Callable[..., Any]:
-    """A rewrite that takes what the decomposition takes. So does `test`, but for the builder."""
+    """A rewrite that applies `decomposition` where `test` holds for the inputs and attributes."""
 
     @functools.wraps(decomposition)
     def rewrite(op: Builder, *inputs: Tensor | None, **attributes: Any) -> Any:

@@ -98,7 +98,10 @@ def loop(
 
 
 def _is_gate(node: Node, tape: Tape, active: set[Tensor]) -> bool:
-    """Its slope follows from its value, so saving that spares computing what leads to it."""
+    """Whether the node is a Sigmoid or Tanh whose output is worth saving on each trip.
+
+    Its derivative follows from its output, so the nodes before it need not be computed again.
+    """
     y = node.outputs[0]
     return node.operator in ("Sigmoid", "Tanh") and y in active and tape.keeps_its_shape(y)
 

@@ -24,7 +24,7 @@ def _with_slope_of(op: Builder, site: Site, stand_in: Tensor) -> Tensor:
 
 
 def _is_cut_at_zero(x: Tensor) -> bool:
-    """As a squared distance from a matrix product is, since rounding can make it negative."""
+    """Whether `x` is clipped at 0, as a squared distance is that rounding can make negative."""
     node = x.made_by("Max", "Clip")
     floors = () if node is None else node.inputs if node.op_type == "Max" else node.inputs[1:2]
     return any(floor is not None and number(floor) == 0 for floor in floors)
@@ -98,7 +98,7 @@ def _log_of_sum(op: Builder, x: Tensor) -> Tensor | None:
 
 
 def _while_positive(op: Builder, total: Tensor, stable: Tensor, op_type: str) -> Tensor:
-    """A stored number in the sum may get another value, for which only the file's form holds."""
+    """Use the stable form only while the sum's stored constant is positive, since it may change."""
     for base in map(_base_of, total.node.operands if total.node else ()):
         if base.const is None and base.stored is not None:
             stable = op.Where(base > 0, stable, op.emit(op_type, total)[0])

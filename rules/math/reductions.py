@@ -65,7 +65,7 @@ class Factors:
         self.zero_value = x * self.zero_count  # always 0, but it carries second derivatives
 
     def others(self, op: Builder, product: Tensor, zero_count: Tensor, zero_sum: Tensor) -> Tensor:
-        """The product of each element's fellows, given the totals over its group."""
+        """For each element, the product of the others in its group, given the group's totals."""
         zeros = zero_count - self.zero_count
         lone_zero = op.Where(op.Equal(zeros, 1), zero_sum - self.zero_value, 0)
         return product / self.nonzero * op.Where(op.Equal(zeros, 0), 1, lone_zero)

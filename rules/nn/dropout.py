@@ -87,7 +87,7 @@ def random_nodes(body: Body) -> list[Node]:
 
 
 def draw(op: Builder, node: Node, inputs: list[Tensor | None]) -> Tensor:
-    """What chance decides in a random node. For Dropout that is the factor of each element."""
+    """The random part of a node's result. For Dropout, that is the factor of each element."""
     if node.op_type == "Dropout" and inputs[0] is not None:
         inputs = [op.full_like(inputs[0], 1), *inputs[1:]]
     return op.repeat(node, inputs)[0]

@@ -42,7 +42,11 @@ def _is_short_table(rows: Size, width: Size) -> bool:
 
 @rules.fusion("Gather")
 def lookup(op: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor | None:
-    """A product spreads an infinity down its column. Only a trainer rejects that step anyway."""
+    """Mark a trainer's lookup, whose gradient may be a product with one-hot rows.
+
+    That product spreads an infinity down a column, which is harmless only where such a step is
+    refused.
+    """
     if axis != 0 or not x.is_float or x.const is not None:
         return None
     return op.known_as(_IN_TRAINING, op.Gather(x, indices))
@@ -52,7 +56,7 @@ def lookup(op: Builder, x: Tensor, indices: Tensor, *, axis: int) -> Tensor | No
 def lookup_before_converting(
     op: Builder, x: Tensor, indices: Tensor, *, axis: int
 ) -> Tensor | None:
-    """A frozen table is not worth turning or widening as a whole for a few of its rows."""
+    """Gather from a frozen table first, and then transpose or cast only the gathered rows."""
     casts, table = [], x
     while node := table.made_by("Cast"):
         casts.append(table.dtype)

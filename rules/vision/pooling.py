@@ -113,7 +113,10 @@ def average_pool(
 
 
 def _if_window_fits(op: Builder, scalar: Tensor, rooms: list[Size], window: Window) -> Tensor:
-    """With a stride, onnxruntime pools where no window fits. Its kernels then divide unalike."""
+    """Refuse a window larger than its padded input, or stop the run if only that can tell.
+
+    With a stride, onnxruntime pools such an input, and its kernels divide by different counts.
+    """
     lack: Size = 0
     for room, stride in zip(rooms, window.strides, strict=True):
         if isinstance(room, int) and room < 0:

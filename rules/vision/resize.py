@@ -135,7 +135,8 @@ class _Resize:
         if self.style["antialias"]:  # shrinking widens the filter
             reach = reach * (length // op.maximum(op.dim(self.y, axis), 1) + 1)
             reach = op.minimum(reach * (1 if self.policy == "stretch" else 2) + 1, length)
-        # An output meets at most one tooth of a comb with this period, and shows its weight.
+        # Each probe has a 1 at every `period`-th input. An output reads at most one of those, so
+        # its value is that input's weight.
         period = 2 * reach + 1
         phases = op.Unsqueeze(op.arange(period), [1])
         combs = op.cast(op.Equal(positions % period, phases), np.float32)

@@ -26,7 +26,10 @@ def is_depthwise(layer: Layer, images: Images) -> bool:
 
 
 def gains(layer: Layer, images: Images, beside_blocked: bool) -> bool:
-    """`beside_blocked` says that the layer's input or output is blocked in any case."""
+    """Whether the blocked kernels are faster for this layer.
+
+    `beside_blocked` says that the layer's input or output is blocked in any case.
+    """
     windows, (read, made) = layer.windows, (shape_of(x)[1] for x in (layer.source, layer.result))
     if layer.makes == "w" or (layer.makes == "x" and windows.dilations != (1, 1)):
         return False

@@ -14,7 +14,10 @@ WEIGHT_GRADIENT = "onnxgrad.ConvWeightGradient"
 
 
 class Layer(NamedTuple):
-    """y = Conv(x, w). A ConvTranspose makes `x` from the other two, and so for `w`."""
+    """The three tensors of y = Conv(x, w), and which of them a node `makes` from the other two.
+
+    A Conv makes `y`, a ConvTranspose `x`, and a weight gradient `w`.
+    """
 
     makes: Literal["x", "w", "y"]
     x: Tensor

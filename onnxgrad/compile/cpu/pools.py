@@ -114,7 +114,7 @@ def _unpooled(op: Builder, g: Tensor, x: Tensor, windows: Windows) -> Tensor:
 
 
 def _first_equal(op: Builder, rivals: list[Tensor], best: Tensor) -> Tensor:
-    """A mask for each rival, one below the other."""
+    """For each of `rivals`, a mask of where it is the first to equal `best`, joined on axis 0."""
     firsts, seen = [], None
     for rival in rivals[:-1]:
         holds_best = op.Equal(rival, best)

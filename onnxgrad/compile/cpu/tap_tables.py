@@ -43,7 +43,7 @@ class Windows(NamedTuple):
 
     @property
     def positions(self) -> int:
-        """To choose a form by."""
+        """The number of windows in a batch, for choosing a form. An unknown batch size is guessed."""
         return (_USUAL_BATCH if self.batch == ANY_BATCH else self.batch) * math.prod(self.counts)
 
     def unroll_cheaply(self, channels: int) -> bool:

@@ -9,7 +9,10 @@ from ...graph.values import Node, Tensor
 def stacked_product(
     op: Builder, a: Tensor, b: Tensor, transA: int, transB: int, standard: bool
 ) -> Tensor:
-    """onnxruntime would fuse the transposes too, but it runs the nodes that it makes last."""
+    """A batched product that takes in its transposes, unless only `standard` operators may be used.
+
+    onnxruntime would fuse them too, but it schedules the nodes that it makes last.
+    """
     left, right = (op.move_axis(x, -1, -2) if flip else x for x, flip in ((a, transA), (b, transB)))
     plain = left @ right
     return plain if standard else op.add(_fused(a, b, transA, transB), [plain.type])[0]

@@ -23,7 +23,10 @@ class Cohort(NamedTuple):
 def optimizers_by_weight(
     optimizer: Optimizer, known: Mapping[str, str], trained: Collection[str], quiet: bool
 ) -> dict[str, Optimizer]:
-    """`known` spells every weight. A later group overrides an earlier one, option by option."""
+    """The optimizer of each trained weight. A later group overrides an earlier one.
+
+    `known` maps every weight's name and alias to its name.
+    """
     options: dict[str, dict[str, Any]] = defaultdict(dict)
     for patterns, own in optimizer.overrides:
         found = select(patterns, known, "weight")

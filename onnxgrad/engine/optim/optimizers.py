@@ -30,13 +30,13 @@ WEIGHTS = "weights"
 
 
 class Clock(NamedTuple):
-    """Scalars of one type, in which an update works out its coefficients."""
+    """The learning rate and the update's number, from which an update computes its coefficients."""
 
     lr: Tensor
     number: Tensor  # 1 for the first update
 
     def warmth(self, op: Builder, beta: float) -> Tensor:
-        """1 - beta^number, which as it is written would lose most digits of a float32."""
+        """Adam's bias correction, 1 - beta^number, in a form that is accurate in float32."""
         if self.number.dtype == FLOAT64 or not beta:
             return 1 - op.Pow(op.constant(beta, self.number.dtype), self.number)
         half = op.Tanh(self.number * (-math.log(beta) / 2))

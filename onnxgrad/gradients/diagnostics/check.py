@@ -153,7 +153,7 @@ class Check:
         seeded = self._probe.seeds
         if _has_nan(self._outputs, seeded):
             return UNDEFINED, np.nan
-        # An infinity that stays put is a mask. One that goes away is a pole.
+        # An infinity that remains at nearby points comes from a mask. One that does not is a pole.
         finite = {n: _finite(self._outputs[n]) for n in seeded}
         alike = []
         for point, found in self._nearby:

@@ -157,7 +157,11 @@ class Probe:
 
 
 def _ordinary(x: Array) -> Array:
-    """A masked score is huge and would swallow any step. If all values are huge, none is a mask."""
+    """A mask of the elements that are not huge, as masked attention scores are.
+
+    A finite-difference step is lost in the rounding of those. If all are huge, they count as
+    ordinary.
+    """
     size = np.abs(x.astype(np.float64))
     small = size < _HUGE
     return np.asarray(small if small.any() else size < 1e30)

@@ -28,7 +28,8 @@ def what_outputs_hold(model: Model) -> dict[str, dict[str, Any]]:
         meaning, rows = meaning_of(y), row_axis_of(y, inputs)
         has_classes = meaning.kind is not Kind.LOGITS or _are_logits(name, y, meaning, classifier)
         axis = meaning.class_axis if has_classes and y.shape else None
-        # Steps that the model made itself, from an image or a sound, have no label each.
+        # Time steps that the model derives from an image or a sound have no labels of their own,
+        # which suggests CTC.
         reads_signal = all(x.is_float for x in inputs) and y.shape is not None and y.rank == 3
         is_transcript = reads_signal and (has_alphabet or bool(rows) or _has_own_steps(y, inputs))
         found[name] = {
@@ -41,7 +42,11 @@ def what_outputs_hold(model: Model) -> dict[str, dict[str, Any]]:
 
 
 def _are_logits(name: str, y: Tensor, meaning: Meaning, classifier: Classifier) -> bool:
-    """A regressor ends in a linear layer too. Several outputs of one are more often classes."""
+    """Guess whether an unbounded output holds class scores, by its name or its last layer.
+
+    A regressor ends in a linear layer too, but a layer with several outputs is more often a
+    classifier.
+    """
     if _SCORES.search(name) or _FEATURES.search(name):
         return bool(_SCORES.search(name))
     try:

@@ -82,7 +82,7 @@ def with_trained(network: Network, values: Mapping[str, Array]) -> Model:
 
 
 def without_values(network: Network) -> Network:
-    """The framework has its own copy of whatever changes."""
+    """The network without the data of its weights and statistics, which the framework holds."""
     model = network.model
     names = [name for name in (*network.changing, *network.tied) if name in model.indices]
     emptied = {name: replace(model.stored[name], data=b"") for name in names}

@@ -22,7 +22,7 @@ class Switches:
     obstacle: str | None  # why they cannot be on
 
     def mode_for(self, training: bool) -> bool | None:
-        """A file that was exported for training keeps off those that it has off."""
+        """The mode to force on all nodes, or None for a training export's own setting of each."""
         return None if training and self.exported_on else training
 
 

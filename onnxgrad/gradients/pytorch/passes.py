@@ -51,10 +51,10 @@ _by_ticket: dict[int, _Saved] = {}
 
 
 def _ticket_for(saved: _Saved) -> Any:
-    """A tensor for autograd to keep in its place. It lives for as long as that does.
+    """A placeholder tensor for autograd to save. `saved` stays alive for as long as it does.
 
-    A checkpoint repeats a call and matches what the two saved by position, though the second may
-    be ready for another backward pass.
+    `torch.utils.checkpoint` repeats a call and pairs the saved tensors by position. The two calls
+    may save different arrays, so each saves just this one tensor.
     """
     memory = np.empty(1)
     ticket = torch.from_numpy(memory)

@@ -68,7 +68,10 @@ class Adapted:
         return with_adapters(model, separate, values) if separate else model
 
     def merged(self, trained: Mapping[str, Array]) -> tuple[Model, list[Adapter], dict[str, Array]]:
-        """That graph without the adapters that cannot be merged into it; those; and all values."""
+        """Merge the adapters into their weights, where that is possible.
+
+        Returns the merged model, the adapters that could not be merged, and all values.
+        """
         stored = self.working.stored
         values = {name: stored[name].numpy() for name in self.new_weights} | dict(trained)
         for adapter in self.adapters:
@@ -117,7 +120,7 @@ def adapt(
 
 
 def _beside_head(lora: LoRA, old: Model, headed: Headed, in_subgraphs: bool) -> LoRA:
-    """The same, with the names of its layers as targets. The new layer trains in full."""
+    """The same LoRA with its targets resolved to names, leaving out the new head's layer."""
     known = LayerNames(
         *(
             {text: name for text, name in kind.items() if name not in headed.weights}

@@ -81,7 +81,11 @@ class Classifier:
         return found
 
     def usual_output(self) -> str:
-        """`logits`, or else the first output, where all that are not features share one layer."""
+        """The output whose layer is replaced by default.
+
+        It is `logits`, or else the first output, provided that all but the features come from one
+        layer.
+        """
         floats = [name for name in self._model.scores if self._values[name].is_float]
         if not floats:
             raise UsageError("the model has no float output, so it has no last layer to replace")
@@ -96,7 +100,7 @@ class Classifier:
         return next((name for name in last if self._keeps_width(name)), last[0])
 
     def _keeps_width(self, name: str) -> bool:
-        """A confidence may be listed before the probabilities."""
+        """Whether the output has a score for each class, unlike a single confidence."""
         layer = self.layer_of(name)
         return name in self.tail_of(layer).scores
 
@@ -104,7 +108,7 @@ class Classifier:
         return _kind_of(node) in ("Gemm", "MatMul", "Conv") or node.output[0] in self._products
 
     def _start_of(self, name: str) -> str:
-        """The value that a layer, or something else than a tail's node, makes on the way here."""
+        """Walk back from an output, through the nodes that may follow a last layer, to their input."""
         while (node := self._makers.get(name)) and not self._is_layer(node):
             operands = node.input[: 2 if node.op_type in _ARITHMETIC else 1]
             sources = [x for x in operands if x in self._varying]
@@ -143,7 +147,7 @@ class Classifier:
         return sizes if shape is not None and len(sizes) == len(shape) else None
 
     def tail_of(self, layer: Layer) -> Tail:
-        """Anything in it that is made for the old classes, and cannot be dropped, is refused."""
+        """The nodes after the layer. One that is tied to the old classes and must stay is refused."""
         start = layer.node.output[0]
         tail, unbiased, probabilities = Tail({start}), {start}, set[str]()
         choices, integers = set[str](), {start} if layer.gives_integers else set()
@@ -202,7 +206,7 @@ class Classifier:
         return False
 
     def _is_bias(self, node: onnx.NodeProto, x: str, is_first: bool, classes: int) -> bool:
-        """Arithmetic with one number, such as a temperature, stays."""
+        """Whether the node adds the layer's bias. A scalar such as a temperature is not one."""
         other = node.input[node.input[0] == x]
         sizes = self._sizes(other)
         if sizes is not None and other not in self._varying:

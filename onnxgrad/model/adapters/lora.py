@@ -132,7 +132,7 @@ def select_layers(targets: Patterns, by_prefix: Mapping[str, LayerNames]) -> lis
 
 
 def _matches_if_any(pattern: str, known: Mapping[str, str]) -> list[str]:
-    """An earlier run's adapters take one only by their exact names."""
+    """The names that match. An earlier run's adapter matches only by its exact name."""
     try:
         found = matches(pattern, known, "")
         return [name for name in found if pattern in known or not _EARLIER_ADAPTER.search(name)]

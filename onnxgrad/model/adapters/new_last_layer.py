@@ -62,7 +62,10 @@ def replace_head(model: Model, head: Head, seed: int) -> Headed:
 def _without_layer(
     model: Model, layer: Layer, tail: Tail, values: Mapping[str, Tensor], changed: set[str]
 ) -> Model:
-    """Nothing makes the layer's output here, nor the fixed shapes that hold its classes."""
+    """The model without the old layer and the stored shapes that hold its number of classes.
+
+    It is not valid until the caller adds nodes that make those values.
+    """
     proto = model.copy_of_proto()
     graph, loose = proto.graph, set(layer.node.input)
     nodes = [node for node in in_running_order(graph.node) if node.output != layer.node.output]

@@ -56,7 +56,10 @@ def _is_raw(x: Tensor, fed: Collection[Tensor]) -> bool:
 
 
 def _normalizes(use: Use, fed: Collection[Tensor]) -> bool:
-    """A product or a sum alone may be a learned gain or position, so it must follow a Sub."""
+    """Whether this use normalizes the model's input, as in (x - mean) / std.
+
+    An Add may be a learned position and a Mul a learned gain, so a Mul counts only after a Sub.
+    """
     shapes = (reversed(x.shape or ()) for x in (_other(use), use.node.outputs[0]))
     if any(old == 1 != new for old, new in zip(*shapes, strict=False)):
         return False  # each number of the input meets many, such as the centres of a basis
@@ -66,7 +69,7 @@ def _normalizes(use: Use, fed: Collection[Tensor]) -> bool:
 
 
 def _is_paired_statistic(name: str, names: Collection[str]) -> bool:
-    """A deviation alone is often learned, as in a policy."""
+    """Whether the name is one of a mean and std pair. A lone std is often learned."""
     match = _STATISTIC.fullmatch(name)
     if match is None:
         return False
@@ -75,10 +78,13 @@ def _is_paired_statistic(name: str, names: Collection[str]) -> bool:
 
 
 def _why_one_number(value: float, size: int, uses: Sequence[Use], readers: Readers) -> str | None:
-    """Converters give a formula's number the rank of the data, so it looks like a bias."""
+    """Why a tensor of one value is a formula's constant and not a bias, or None.
+
+    Converters give such a constant the rank of the data, so it looks like a bias.
+    """
     others = {_other(use) for use in uses}
     is_round = (value * 2).is_integer()
-    # A layer's result is not read before its bias is added, and one number suits one channel.
+    # A real bias is the only reader of its layer's result, and has a value for each channel.
     read_elsewhere = any(len(readers.direct[x]) > 1 for x in others)
     channels = (
         x.shape[1 if x.made_by("Conv", "ConvTranspose") else -1]

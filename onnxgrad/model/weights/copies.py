@@ -24,14 +24,14 @@ _SPREAD = re.compile(r"(expand|expand_as|repeat|tile|broadcast_to)(_\d+)?")
 
 
 def with_copies_undone(model: Model) -> Model:
-    """The same results. If there is nothing to undo, the very same model."""
+    """An equivalent model with one tensor for each parameter, or `model` if it is so already."""
     if model.proto.ir_version < 4:
         return model
     return _with_one_row(_with_own_tensors(model))
 
 
 def copies_in(model: Model) -> dict[str, str]:
-    """The values that an Identity makes of a stored float tensor, and that are not its own module's.
+    """Maps each Identity output that seems to be a parameter of its own to the tensor it copies.
 
     The TorchScript exporter stores equal tensors once, as in a model that was never trained.
     """
@@ -71,9 +71,10 @@ def copies_in(model: Model) -> dict[str, str]:
 
 
 def _with_own_tensors(model: Model) -> Model:
-    """A parameter that two modules share has one name, so a copy with a name is another.
+    """Give each parameter that the exporter stored as an Identity of another its own tensor.
 
-    One that was transposed has lost its name. It is another if it is all one number, or if the
+    A parameter that two modules share has one name, so a named copy is a separate parameter. A
+    transposed copy has lost its name. It counts as separate if all its values are equal, or if the
     named copies show that whole layers were cloned.
     """
     copies = copies_in(model)
@@ -93,7 +94,7 @@ def _with_own_tensors(model: Model) -> Model:
 
 
 def _with_one_row(model: Model) -> Model:
-    """A parameter that was expanded to a fixed batch and then stored, such as a class token."""
+    """Restore a parameter, such as a class token, that was stored once for each row of a batch."""
     spread = dict(_spread_over_rows(Records(model)))
     if not spread:
         return model

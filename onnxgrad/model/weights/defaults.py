@@ -108,7 +108,7 @@ def find_weights(model: Model) -> dict[str, Weight]:
 
 
 def _made_by_formulas(weights: Mapping[str, Weight]) -> dict[str, Weight]:
-    """And the biases of zeros that converters give to such a kernel's layer."""
+    """Freeze the tensors that a formula made, and the zero biases of their layers."""
     free = {name: w for name, w in weights.items() if w.uses and not w.frozen}
     found = {name: f"{kind}, by its values" for name, w in free.items() if (kind := _formula_in(w))}
     layers = {use.node for name in found for use in free[name].uses if use.traits.product}
@@ -151,7 +151,10 @@ def as_first_judged(weights: Mapping[str, Weight]) -> dict[str, Weight]:
 
 
 def _cannot_train(stored: Stored, uses: tuple[Use, ...]) -> bool:
-    """Of the settings, an exponent and a bound are learned at times."""
+    """Whether a tensor is empty, holds infinity, or is used only as an operator's setting.
+
+    Pow's exponent and Clip's bounds are settings that are sometimes learned, so they can train.
+    """
     learnable = any(not _setting(use) or use.node.op_type in ("Pow", "Clip") for use in uses)
     sample = stored.numpy().reshape(-1)[:_SAMPLED_VALUES]
     return not (learnable and stored.size) or bool(np.isinf(sample).any())

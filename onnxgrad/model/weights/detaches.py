@@ -96,7 +96,7 @@ def _recorded_reads(
         if found is None:
             unclear.append(call)
         elif found and call.name in merged:
-            # Where the detach was a value's only lost user, the dropped call came after it too.
+            # If the detach was the value's only dropped user, both merged calls read it detached.
             makers = [records.makers.get(read.name) for read in found]
             if all(maker and hidden[maker.name] == 1 for maker in makers):
                 reads |= _places(found)
@@ -111,7 +111,10 @@ def _recorded_reads(
 
 
 def _own_uses(call: Call, records: Records, merged: Collection[str]) -> Iterator[Read]:
-    """A merged call on detached values alone can be stopped at the readers that name it."""
+    """For a merged call whose arguments are all detached: the reads of its result to stop.
+
+    Those are in the calls that name it, and not its dropped twin, as their argument.
+    """
     for reader in records.calls if all(map(is_detach, call.arguments)) else ():
         arguments = reader.arguments
         whole = call.name in arguments and all(name in records.values for name in arguments)
@@ -120,7 +123,10 @@ def _own_uses(call: Call, records: Records, merged: Collection[str]) -> Iterator
 
 
 def _may_differ(merge: Merge, records: Records, stops: Stops) -> bool:
-    """There is little reason to run one layer twice on one value, but to stop a gradient."""
+    """Whether the two merged calls may have differed in a detach() or a padding_idx.
+
+    There is little other reason to run one layer twice on one value.
+    """
     if any(node.output[0] in stops.padding for call in merge.calls for node in call.nodes):
         return True
     own = {call.name for call in merge.calls}
@@ -132,7 +138,11 @@ def _may_differ(merge: Merge, records: Records, stops: Stops) -> bool:
 
 
 def _on_lines_that_lost_one(records: Records) -> Iterator[Call]:
-    """A detach goes unnamed once its reader is dropped, but each call quotes its source line."""
+    """The calls near a source line that has more detach() calls than the metadata names.
+
+    Only its readers name a detach, so the name is lost if the optimizer drops them. But each call
+    also quotes its source line.
+    """
     lines, readers = defaultdict[tuple[str, str], list[Call]](list), defaultdict(list)
     for call in records.calls:
         for frame in _FRAME.finditer(note_of(call.nodes[-1], TRACE_KEY)):
@@ -166,7 +176,10 @@ def _padding_rows(records: Records) -> Iterator[tuple[str, int]]:
 
 
 def _detached_reads(call: Call, records: Records) -> list[Read] | None:
-    """The optimizer removes a detach, but its readers still name it. None: it is not clear."""
+    """The inputs of a call that came through a detach(), or None if that cannot be told.
+
+    The optimizer removes the detach, but the calls that read it still name it.
+    """
     arguments, model = call.arguments, records.model
     detached = [name for name in arguments if is_detach(name)]
     if not detached or "aten.detach" in call.target:
@@ -194,7 +207,10 @@ def _detached_reads(call: Call, records: Records) -> list[Read] | None:
 
 
 def _merged_after(reads: Collection[tuple[str, int]], records: Records) -> list[Call]:
-    """Without their detach, f(a.detach(), b) and f(a, b.detach()) are alike, and one is dropped."""
+    """The calls that read a result which may stand for two differently detached calls.
+
+    Without their detach, f(a.detach(), b) and f(a, b.detach()) are alike, and one is dropped.
+    """
     after, stems, found = {node for node, _ in reads}, dict[str, str](), []
     calls = records.calls if reads else []
     after |= {
@@ -214,7 +230,10 @@ def _merged_after(reads: Collection[tuple[str, int]], records: Records) -> list[
 
 
 def _cancelling(model: Model, stops: Stops) -> Iterator[tuple[str, str, str | None]]:
-    """Results in which an x cancels itself: each with the x, and the value to stop if one will do."""
+    """Find expressions such as x + (q - x), in which x cancels out.
+
+    Each is given as its result, x, and the value to stop, if stopping one would restore a gradient.
+    """
     makers = {n.output[0]: n for graph in model.graphs for n in graph.node if n.output}
 
     def operands(node: onnx.NodeProto | None, *op_types: str) -> list[str]:
@@ -262,10 +281,10 @@ def _may_have_lost_one(result: str, records: Records) -> bool:
 
 
 def _with_lost_detaches(records: Records, stops: Stops, inferred: bool) -> Stops:
-    """Nobody writes x + (q - x) but to detach a part.
+    """Restore the detach() of straight-through estimators, x + (q - x).detach().
 
-    Where q is a step function of x, that part is q - x, or nothing before it could have learned.
-    Of any other q, the file cannot tell.
+    The expression has no purpose without a detach. If q is a step function of x, the detached part
+    must be q - x, so that is stopped. For any other q the file cannot tell, and a notice is issued.
     """
     model = records.model
     suspects = [

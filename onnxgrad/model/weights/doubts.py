@@ -1,4 +1,4 @@
-"""What a file shows too little of to train as its source program would."""
+"""Cases where an exported file may train differently from the program that it came from."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def doubts_about(model: Model, trained: Mapping[str, Weight]) -> Iterator[Doubt]
 
 
 def settle_doubts(model: Model, trained: Mapping[str, Weight], named: Collection[str]) -> None:
-    """A weight that the user has `named` exactly trains as the file stores it."""
+    """Issue a notice or raise for each doubt. A weight that the user has `named` is exempt."""
     for text, wrong_for in doubts_about(model, trained):
         if not wrong_for:
             notify(text)
@@ -89,9 +89,9 @@ def settle_doubts(model: Model, trained: Mapping[str, Weight], named: Collection
 
 
 def _twins(records: Records, trained: Mapping[str, Weight]) -> tuple[list[str], list[str]]:
-    """Of two equal branches on one input, the second is dropped with its parameters.
+    """The parameters that were lost when the exporter merged two equal branches on one input.
 
-    Returns those, and the weights that stand for them.
+    Returns those, and the weights that now serve for both branches.
     """
     named = {name for call in records.calls for name in call.arguments} | records.values.keys()
     missing = [
@@ -108,7 +108,7 @@ def _twins(records: Records, trained: Mapping[str, Weight]) -> tuple[list[str], 
 
 
 def _constrained(records: Records, trained: Mapping[str, Weight]) -> Iterator[str]:
-    """Results of a parameter and a mask or a detach, as in pruning and in binary weights."""
+    """The weights that were folded from a parameter and a mask or a straight-through rounding."""
     for name in trained:
         if not records.parameters(name) or name not in records.folded:
             continue
@@ -121,7 +121,7 @@ def _constrained(records: Records, trained: Mapping[str, Weight]) -> Iterator[st
 
 
 def _rearranged(records: Records, trained: Mapping[str, Weight]) -> Iterator[tuple[str, str]]:
-    """Pairs of which at least one was folded from what the other holds."""
+    """Pairs of weights that seem to be one parameter, stored twice in different orders."""
     groups: dict[object, list[str]] = {}
     for name, weight in trained.items():
         keys: list[object] = [*records.parameters(name)]

@@ -152,7 +152,7 @@ def _is_predictable(lines: Array, rounding: float) -> bool:
 
 
 def _without_padding(line: Array) -> Array:
-    """One zero at an end may be the formula's own."""
+    """Trim runs of zeros from both ends. A single zero stays, as the formula may have made it."""
     filled = np.flatnonzero(np.abs(line) > 1e-10)
     if not len(filled):
         return line[:0]

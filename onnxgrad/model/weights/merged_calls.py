@@ -17,7 +17,10 @@ _LAYER = re.compile(r"aten\.(linear|addmm|conv\w+|embedding)\.")
 
 @dataclass
 class Merge:
-    """A call that also stands for a dropped one, then the calls before it that do so too."""
+    """A merge of two equal calls: the dropped one's name, and the calls that serve for both.
+
+    The first of `calls` took the dropped one's place. The rest are merged calls that lead to it.
+    """
 
     dropped: str
     calls: list[Call]
@@ -37,12 +40,12 @@ def hidden_users(records: Records) -> dict[str, int]:
 def find_merges(records: Records) -> list[Merge]:
     calls, hidden, merges = {call.name: call for call in records.calls}, hidden_users(records), {}
     for dropped, kept in _replacements(records):
-        # A call that changes nothing is dropped too, but it was a user of the one that is read.
+        # A no-op such as a clone is dropped too. It shows as a missing user of the kept call.
         if dropped in merges or (hidden[kept.name] > 0 and not _LAYER.search(kept.target)):
             continue
         alike = {kept.name: kept}
         for call in (waiting := [kept]):
-            # If the dropped call was no user of an argument, it had a twin of that as well.
+            # If this argument has lost no user, the dropped call read a duplicate of it.
             for name in call.arguments:
                 if hidden.get(name) == 0 and name not in alike:
                     alike[name] = calls[name]

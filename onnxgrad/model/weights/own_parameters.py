@@ -21,7 +21,7 @@ _LAYER = re.compile(r"aten\.(linear|addmm|conv\w+)\.")
 
 
 def with_own_parameters(model: Model) -> Model:
-    """The same nodes and results. If there is nothing to restore, the very same model."""
+    """An equivalent model with one tensor for each parameter, or `model` if it is so already."""
     if not Records(model).kinds or model.proto.ir_version < 4:
         return model
     return _joined(_separated(_with_biases(model)))
@@ -33,7 +33,7 @@ def is_uniform(stored: Stored) -> bool:
 
 
 def _read_counts(model: Model) -> Counter[str]:
-    """Of the main graph's float initializers."""
+    """How many node inputs read each float initializer of the main graph."""
     own = {t.name for t in model.proto.graph.initializer if model.stored[t.name].dtype in FLOATS}
     own -= {*model.outputs, *(entry.name for entry in model.proto.graph.input)}
     return Counter(x for graph in model.graphs for n in graph.node for x in n.input if x in own)
@@ -51,7 +51,7 @@ def _strangers(call: Call, records: Records, counts: Counter[str]) -> list[Read]
 
 
 def _owners(call: Call, records: Records, counts: Counter[str]) -> list[tuple[Read, str | None]]:
-    """The state that each such read stands for. None: a plain number."""
+    """The parameter or buffer that each of `_strangers` stands for, or None for a constant."""
     strangers = _strangers(call, records, counts)
     gone = [name for name in dict.fromkeys(call.arguments) if name not in records.values]
     lost = [records.state[name] for name in gone if name in records.state]
@@ -73,7 +73,7 @@ def _owners(call: Call, records: Records, counts: Counter[str]) -> list[tuple[Re
 
 
 def _with_biases(model: Model) -> Model:
-    """A bias of zeros is dropped from a Gemm or a convolution, whose call still names it."""
+    """Put back the zero biases that the optimizer dropped from Gemm and convolution nodes."""
     copy, data = replace(model, proto=model.copy_of_proto()), list(model.data)
     records, names, made = Records(copy), model.taken_names(), dict[str, str]()
     for call in records.calls:
@@ -102,7 +102,7 @@ def _with_biases(model: Model) -> Model:
 
 
 def _separated(model: Model) -> Model:
-    """Small tensors of equal value are stored once, but each call still names its own."""
+    """Give each parameter its own tensor, where the optimizer stored small equal ones once."""
     copy, data = replace(model, proto=model.copy_of_proto()), list(model.data)
     records, counts, names = Records(copy), _read_counts(model), model.taken_names()
     graph, made = copy.proto.graph, dict[tuple[str, str | None], str]()
@@ -125,7 +125,7 @@ def _separated(model: Model) -> Model:
 
 
 def _joined(model: Model) -> Model:
-    """A layer that is called twice has its weight transposed and stored for each call."""
+    """Merge the transposed copies of a weight, which is stored once for each call of its layer."""
     records, alike, first = Records(model), dict[object, list[str]](), {}
     for name in _read_counts(model):
         if name in records.folded and (parameters := records.parameters(name)):

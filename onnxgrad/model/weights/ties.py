@@ -42,7 +42,7 @@ def _recorded_apart(copy: Weight, table: Weight) -> bool:
 
 
 def _notify_if_in_doubt(copy: Weight, table: Weight) -> None:
-    """Two modules whose matrices have both lost their names may each have had its own."""
+    """Issue a notice if two unnamed matrices of different modules are tied by value alone."""
     modules = {use.node.name.rpartition("/")[0] for use in (*copy.uses, *table.uses)}
     if not copy.parameters and is_anonymous(table.name) and len(modules) > 1 and all(modules):
         notify(
@@ -56,7 +56,7 @@ def _is_folded(weight: Weight) -> bool:
 
 
 def _is_copy(copy: Weight, table: Weight) -> bool:
-    """Two parameters may only have started alike, as two identity matrices do."""
+    """Whether `copy` is an exporter's transpose of `table`, and not a parameter that equals it."""
     if not _is_folded(copy) or copy.parameters != table.parameters:
         return False
     if not copy.parameters and np.array_equal(copy.stored.numpy(), table.stored.numpy()):

@@ -51,7 +51,7 @@ class MaskedSoftmax:
 
     @property
     def queries(self) -> Placing:
-        """Where they are, if they are the same positions as the keys."""
+        """Where the query positions lie, given that they are the same positions as the keys."""
         return self.keys._replace(position_stride=self.keys.grid.length)
 
     @property
@@ -83,7 +83,7 @@ def _before_masking(x: Tensor, late: Collection[Tensor]) -> Tensor | None:
 
 
 def _before_scaling(node: Node) -> Tensor | None:
-    """The factor may be worked out from the size of a head."""
+    """The operand that a Mul or Div scales by one number, which need not be a constant."""
     for x, factor in (node.operands, node.operands[::-1])[: 1 + (node.op_type == "Mul")]:
         if factor.static_shape is not None and set(factor.static_shape) <= {1}:
             return x
@@ -91,7 +91,7 @@ def _before_scaling(node: Node) -> Tensor | None:
 
 
 def _is_moderate(scores: Tensor) -> bool:
-    """Whether no other mask can be hidden in them."""
+    """Whether the scores come straight from a product or a tanh, and so hold no other mask."""
     while node := scores.made_by(*RESHAPES, "Cast", *_SCALINGS):
         source = _before_scaling(node) if node.op_type in _SCALINGS else node.operands[0]
         if source is None:

@@ -13,7 +13,11 @@ MaskMaker = Callable[[Builder, Sequence[Size]], Tensor]  # 1 or 0, as [rows, len
 
 
 def by_index(node: Node, axes: int) -> MaskMaker | None:
-    """The grid has the operand's first `axes` axes. The same node then picks among their numbers."""
+    """The mask of the positions that a Gather or Slice reads.
+
+    The positions are the operand's first `axes` axes. They are numbered, and the same node is run
+    on those numbers.
+    """
     x, y, axis = node.operands[0], node.outputs[0], axes - 1
     if node.op_type == "Gather":
         if attribute(node, "axis") % x.rank != axis:
@@ -63,7 +67,7 @@ def by_mask(node: Node, position: int, axes: int) -> MaskMaker | None:
 
 
 def _keeps_zeros(node: Node) -> bool:
-    """A fraction that is cast to an integer may become 0."""
+    """Whether the result is 0 exactly where the input is. Casting a fraction may give a new 0."""
     return node.op_type == "Expand" or not node.operands[0].is_float
 
 

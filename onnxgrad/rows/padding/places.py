@@ -51,7 +51,7 @@ def stride_of(shape: Shape, axis: int, within: Dim = 1) -> Dim:
 
 
 def in_operand(node: Node, position: int, y: Tensor, placing: Placing) -> Placing | None:
-    """Where an operand has them, if each position of `y` reads only the same position of it."""
+    """Where the positions lie in an operand, if each one of `y` reads only its own there."""
     x = node.inputs[position]
     if x is None or x.shape is None or y.shape is None:
         return None
@@ -70,7 +70,10 @@ def in_operand(node: Node, position: int, y: Tensor, placing: Placing) -> Placin
 
 
 def _source_axis(node: Node, position: int, y: Tensor, axis: int) -> int | None:
-    """The sizes must be provably equal, or one position might be broadcast to all."""
+    """The operand's axis that becomes `axis` of `y`.
+
+    Their sizes must be provably equal, or one position might be broadcast to all.
+    """
     rule, x = traits_of(node.operator).rows, node.inputs[position]
     if rule is None or any(each.shape is None for each in (*node.operands, *node.outputs)):
         return None

@@ -43,7 +43,7 @@ class Proof:
     ) -> None:
         """A gradient will be taken through the `active` values."""
         self._active = active
-        # What waits for a linear layer, so that no mask can be made of it.
+        # Values that depend on a linear layer. They come too late to make a mask from.
         self.late: set[Tensor] = set()
         self._grids: dict[Grid, None] = {}
         for node in nodes:
@@ -62,7 +62,11 @@ class Proof:
                 self._keep_where_not_finite(x)
 
     def _keep_where_not_finite(self, x: Tensor) -> None:
-        """A NaN gets past a mask in the file, so it must here too, for the step to be refused."""
+        """Keep the positions whose input is not finite.
+
+        In the file a NaN spreads past the mask. It must do so here too, so that the step is
+        refused.
+        """
         if x.shape and isinstance(x.shape[-1], int):
             for grid, needs in self.needs.items():
                 if x.shape[:-1] in (grid, (product_of(grid),)):

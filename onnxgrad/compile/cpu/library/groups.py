@@ -32,7 +32,10 @@ class Group:
 
 
 def groups_in(region: Region) -> list[Group]:
-    """A group takes no more nodes once another node has read from it, so none waits for itself."""
+    """The groups of nodes that can each be fused into one Chain.
+
+    A group is closed once a node outside it reads one of its values, so fusing makes no cycle.
+    """
     open_groups: dict[Tensor, Group] = {}  # by the values that they make
     group_of: dict[Node, Group] = {}
     convolved: set[Tensor] = set()
@@ -68,7 +71,7 @@ def _can_join(node: Node, shape: Shape, group: Group) -> bool:
 
 
 def _stays_with_conv(node: Node, convolved: set[Tensor]) -> bool:
-    """onnxruntime runs these inside a frozen convolution, or in its layout."""
+    """Whether to leave a node unfused, as onnxruntime runs it in or beside a frozen Conv."""
     if node.operator == "Conv":
         stays = node.operands[1].stored is not None
     else:

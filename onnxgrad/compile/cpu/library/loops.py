@@ -124,7 +124,7 @@ class _Recurrence:
         return True
 
     def _captured(self, x: Tensor, work: list[Node]) -> int:
-        """An outer value is a matrix to multiply by, the same for all rows, or has rows itself."""
+        """Add an outer value as an input, either shared by all rows or with rows of its own."""
         _require(x.shape is not None)
         reads = sum(each is x for node in work for each in node.operands)
         is_matrix = reads == sum(each is x for node in work for each in _matrix_of(node))

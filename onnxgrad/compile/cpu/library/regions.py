@@ -31,7 +31,7 @@ class Region:
                 self._fixed.update(node.outputs)
 
     def original(self, x: Tensor) -> Tensor:
-        """A copy would hide its source from a pattern."""
+        """Look through Identity nodes, which would hide their source from a pattern."""
         while (copy := self.maker(x, "Identity")) and copy.operands[0].type == x.type:
             x = copy.operands[0]
         return x
