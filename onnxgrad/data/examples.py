@@ -41,6 +41,7 @@ class Examples:
             raise DataError("the data has no examples")
 
     def first_as_batch(self) -> Any:
+        """Internal."""
         return _as_batch(self.items[0])
 
 
