@@ -46,6 +46,18 @@ def test_each_folder_imports_only_those_above_it_in_the_design_page():
                 assert LAYERS.index(other) <= LAYERS.index(layer), (path, name)
 
 
+@pytest.mark.parametrize("title, direction", [("model", 1), ("batch", -1)])
+def test_the_design_page_walks_the_folders_in_order(title, direction):
+    section = DESIGN.split(f"## The way of a {title}")[1].split("\n## ")[0]
+    places = [FOLDERS.index(name) for name in re.findall(r"^\d\. `(\w+)/", section, re.MULTILINE)]
+    assert len(places) > 4 and places == sorted(places)[::direction]
+
+
+def test_the_design_page_names_only_files_that_exist():
+    names = re.findall(r"`((?:\w+/)+\w+\.py)`", DESIGN)
+    assert names and [name for name in names if not (ROOT / "onnxgrad" / name).exists()] == []
+
+
 def test_no_files_import_each_other_in_a_circle():
     paths = [path for folder in ("onnxgrad", "rules") for path in (ROOT / folder).rglob("*.py")]
     files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}

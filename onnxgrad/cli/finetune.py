@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from typer import Argument, Option
 
@@ -14,8 +14,8 @@ from .output import counted, say
 from .trainer_flags import Names, Setup, flag, with_flags
 
 if TYPE_CHECKING:
-    from ..model.language.layouts import Config
     from ..tasks.chat.examples import FileExamples, LineReader
+    from ..tasks.chat.task import Indistinct
 
 _USUAL_LENGTH = 1024
 _RATE_WITHOUT_LORA = 5e-5  # the usual 0.001 would wreck pretrained weights
@@ -108,64 +108,33 @@ def finetune(
 ) -> None:
     """Fine-tune a language model on chats or text."""
     from ..files.outputs import real
-    from ..model.language.layouts import Config, FolderLayout, home_of
+    from ..tasks.chat.task import ChatTask
+    from ..tasks.chat.translation import Languages
 
     with loop.on_every_rank():
         if loop.validation and hold_out is not None:
             raise UsageError("give either --validation or --hold-out")
-        if not model.exists():
-            raise UsageError(f"{model} does not exist")
-        layout = FolderLayout.of(model) if model.is_dir() else None
-        home = home_of(model / layout.decoders[0] if layout else model)
-        config = Config.of(home)
-        longest = _longest(max_length, config.longest)
+        languages = Languages(source_language, target_language)
+        task = ChatTask(model, tokenizer, max_length, _USUAL_LENGTH, languages)
         own_checkpoint = None if loop.checkpoint else Path(f"{real(out)}.checkpoint")
         loop.checkpoint = loop.checkpoint or own_checkpoint
         loop.check_outputs(model, [data], out)
-        has_encoder, languages = bool(layout and layout.encoder), (source_language, target_language)
-        reader = _reader(tokenizer or home, config, longest, has_encoder, languages)
-        examples = _read_aloud(reader, data)
+        examples = _read_aloud(task.reader, data)
         training, held_out = examples.split(0 if loop.validation else hold_out)
         if loop.validation:
-            held_out, _ = _read_aloud(reader, loop.validation).split(0)
+            held_out, _ = _read_aloud(task.reader, loop.validation).split(0)
         elif held_out:
             say(f"holding out {counted(len(held_out.examples), 'example')} for validation")
         elif hold_out is None:
             say("too few to hold any out, so no validation loss: see --validation and --hold-out")
-        _reach_untrained_tokens(setup, model, reader, examples, loop.checkpoint)
-        files, settings = _own_files(model, home, out, reader, examples) if layout else ({}, {})
+        if indistinct := task.indistinct(examples):
+            _adapt_output_layer(setup, indistinct, loop.checkpoint)
+        files, settings = task.changed_files(examples, out)
         loop.train(setup, model, training, held_out, lambda: len(training.examples), out, files)
         for key, value in settings.items():
             say(f"set {key} to {json.dumps(value)} there, to suit the answers")
         if own_checkpoint and not output.silent:
             own_checkpoint.unlink(missing_ok=True)
-
-
-def _longest(wanted: int | None, possible: int | None) -> int:
-    if wanted and possible and wanted > possible:
-        raise UsageError(f"--max-length is {wanted}, but the model takes at most {possible} tokens")
-    return wanted or min(_USUAL_LENGTH, possible or _USUAL_LENGTH)
-
-
-def _reader(
-    folder: Path,
-    config: "Config",
-    longest: int,
-    has_encoder: bool,
-    languages: tuple[str | None, str | None],
-) -> "LineReader":
-    from ..tasks.chat.examples import LineReader
-    from ..tasks.chat.tokenizer import Tokenizer
-    from ..tasks.chat.translation import Languages, Tagging
-
-    tokenizer = Tokenizer(folder)
-    tagging = Tagging(tokenizer, Languages(*languages)) if has_encoder else None
-    if any(languages) and not (tagging and tagging.is_needed):
-        raise UsageError(
-            "this model takes no language tags, so --source-language and --target-language would"
-            " have no effect: if it needs to be told, write that into each prompt"
-        )
-    return LineReader(tokenizer, config, longest, tagging)
 
 
 def _read_aloud(reader: "LineReader", path: Path) -> "FileExamples":
@@ -186,30 +155,15 @@ def _read_aloud(reader: "LineReader", path: Path) -> "FileExamples":
     return examples
 
 
-def _reach_untrained_tokens(
-    setup: TuningSetup,
-    model: Path,
-    reader: "LineReader",
-    examples: "FileExamples",
-    checkpoint: Path | None,
+def _adapt_output_layer(
+    setup: TuningSetup, indistinct: "Indistinct", checkpoint: Path | None
 ) -> None:
-    """Give the output layer an adapter too, if it cannot tell a token of the answers from others."""
     from ..graph.names import quoted
-    from ..graph.types import FLOATS
     from ..loop.checkpoints import Checkpoint
-    from ..model.language.folders import open_language_model
-    from ..model.language.output_layer import indistinct_tokens, output_layer_of
 
-    joined, _ = open_language_model(model)
-    if (layer := output_layer_of(joined)) is None:
+    if setup.no_lora and indistinct.is_float:
         return
-    if setup.no_lora and joined.stored[layer.weight].dtype in FLOATS:
-        return
-    special = examples.learnt_among([*reader.tokenizer.added, *examples.stops])
-    if not (tokens := indistinct_tokens(joined, layer, special)):
-        return
-    names = quoted([str(reader.tokenizer.name_of(token)) for token in tokens], 3)
-    finding = f"the output layer cannot tell {names} from other tokens"
+    finding = f"the output layer cannot tell {quoted(indistinct.tokens, 3)} from other tokens"
     if not setup.lora:
         raise UsageError(f"{finding}, and it is quantized, so only LoRA trains it: drop --no-lora")
     if checkpoint and checkpoint.exists():
@@ -218,20 +172,4 @@ def _reach_untrained_tokens(
             notify(f"{finding}, and {checkpoint} has no adapter there: remove it to learn them")
             return
     say(f"{finding}, so it gets an adapter too")
-    setup.lora = [*setup.lora, layer.weight]
-
-
-def _own_files(
-    model: Path, home: Path, out: Path, reader: "LineReader", examples: "FileExamples"
-) -> tuple[dict[str, bytes | None], dict[str, Any]]:
-    """The files in which the tuned folder differs from its source, and the settings in those."""
-    from ..model.language.writer import check_destination
-    from ..tasks.chat.runtime_files import changed_settings, needed_settings, replaced_tokenizer
-
-    changed, settings = changed_settings(home, needed_settings(reader, examples))
-    own = {**replaced_tokenizer(home, reader.tokenizer.folder), **changed}
-    within = home.relative_to(model.absolute()) if home.is_relative_to(model.absolute()) else Path()
-    files = {(within / name).as_posix(): data for name, data in own.items()}
-    if files:
-        check_destination(model, out, files)
-    return files, settings
+    setup.lora = [*setup.lora, indistinct.weight]

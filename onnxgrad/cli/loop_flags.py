@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from ..errors import Error, UsageError, WriteError, notify
+from ..errors import Error, NonFiniteError, UsageError, WriteError, notify
 from . import options, output
 from .disk_room import rescued, room_for_run
 from .output import complain, counted, say, table
@@ -166,7 +166,7 @@ class Loop:
             say(f"resuming from {self.checkpoint}")
         copies = 1 + len(setup.chosen_optimizer().slots) + self.keep_best + (self.accumulate > 1)
         room = room_for_run(trainer, model, [out, self.adapter_base], self.checkpoint, copies)
-        with rescued(trainer, WriteError), room:
+        with self._keeping_the_best(trainer, out, files), rescued(trainer, WriteError), room:
             if self.unfreeze_after:
                 later = trainer.weight_shapes
                 trainer.set_trainable(train=[], freeze=setup.freeze)
@@ -190,6 +190,19 @@ class Loop:
             say(f"wrote {self.plot}")
         if self.profile and not output.silent:
             _show_profile(trainer.profile(data, self.batch_size))
+
+    @contextlib.contextmanager
+    def _keeping_the_best(
+        self, trainer: "Trainer", out: Path, files: dict[str, bytes | None] | None
+    ) -> Iterator[None]:
+        """A run that diverges still fails, but its best epoch is not lost."""
+        try:
+            yield
+        except NonFiniteError as error:
+            if not (self.keep_best and trainer.best_epoch):
+                raise
+            trainer.save(out, inference=self.inference, files=files)
+            raise error.followed_by(f"The best epoch, {trainer.best_epoch}, is in {out}") from None
 
     def _fit(self, trainer: "Trainer", data: Any, validation: Any, last_epoch: int) -> None:
         sizes = [math.prod(shape) for shape in trainer.weight_shapes.values()]

@@ -284,7 +284,7 @@ class Trainer(Exclusive):
         """Train for some epochs. See docs/loop.md.
 
         Args:
-            data: A dict of arrays, a data file or folder, `Images`, or an iterable of batches. See
+            data: A dict of arrays, a file or folder, `Examples`, `Images`, or ready batches. See
                 docs/data.md.
             epochs: How many more epochs to train. With `checkpoint`, it counts from the very start
                 of the run.
@@ -418,10 +418,13 @@ class Trainer(Exclusive):
     ) -> None:
         """Write the user's own graph with the trained values, and any head or adapters.
 
-        A language model's folder is written as a folder. For a dict of models, `path` is a
-        folder, which gets `<key>.onnx` or `<key>/` for each. With `inference`, the file has
-        Dropout off and uses its running statistics, as `predict` does. A language model's folder
-        also gets `files`, by their paths in it. None leaves out a file of the source.
+        Args:
+            path: The file to write. For a language model's folder it is a folder, and for a dict
+                of models a folder that gets `<key>.onnx` or `<key>/` for each.
+            inference: Whether the file has Dropout off and uses its running statistics, as
+                `predict` does.
+            files: For a language model's folder, other contents by their paths in it. None leaves
+                out a file of the source.
         """
         self._runner.check_weights()
         if self._stages.may_write(path) and self._group.rank == 0:
