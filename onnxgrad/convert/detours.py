@@ -5,13 +5,13 @@ They are applied as a graph is written, since rules and losses can make these pa
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
 
 from ..graph.builder import Builder
+from ..graph.readers import Readers
 from ..graph.types import FLOAT32, FLOAT64, INT64
 from ..graph.values import Node, Tensor, with_nested
 
@@ -109,17 +109,15 @@ def dequantize_by_hand(op: Builder, nodes: Iterable[Node]) -> bool:
 
     Otherwise onnxruntime quantizes the result itself, with a node that its next pass makes invalid.
     """
-    readers: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in (everything := list(with_nested(nodes))):
-        for x in node.operands:
-            readers[x].append(node)
+    everything = list(with_nested(nodes))
+    readers = Readers(everything)
 
     def is_moved_in_floats(x: Tensor, moved: bool = False) -> bool:
-        return (moved and not readers[x]) or any(
+        return (moved and not readers.direct[x]) or any(
             is_moved_in_floats(each.outputs[0], moved or each.operator != "Identity")
             if each.operator in _MOVING
             else moved and each.operator not in ("QuantizeLinear", "Shape", "Size")
-            for each in readers[x]
+            for each, _ in readers.direct[x]
         )
 
     def by_hand(op: Builder, node: Node) -> Tensor | None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -94,6 +95,9 @@ def fill_stub(tensor: onnx.TensorProto, stored: Stored) -> None:
         tensor.raw_data = b"".join(stored.chunks())
 
 
+Finding = TypeVar("Finding")
+
+
 @dataclass(frozen=True)
 class Model:
     """Protobuf cannot pass 2 GB or free part of a message, so the weights stay out of it."""
@@ -106,6 +110,10 @@ class Model:
     buffers: frozenset[str] = frozenset()  # tensors that its folder shows to be no parameters
     # Makes the values that the graph reads beside its inputs, from those. See model/language/inputs.py.
     other_inputs: Callable[[Builder, Mapping[str, Tensor]], Mapping[str, Tensor]] | None = None
+
+    @cached_property
+    def _findings(self) -> dict[object, Any]:
+        return {}
 
     @cached_property
     def graphs(self) -> list[onnx.GraphProto]:
@@ -191,3 +199,16 @@ class Model:
         for tensor, stored in self.stubs_in(proto):
             fill_stub(tensor, stored)
         return proto
+
+
+def once_per_model(analyse: Callable[[Model], Finding]) -> Callable[[Model], Finding]:
+    """A model never changes, so what is found out about it is kept with it, and is read-only."""
+
+    @wraps(analyse)
+    def cached(model: Model) -> Finding:
+        if analyse not in model._findings:
+            model._findings[analyse] = analyse(model)
+        found: Finding = model._findings[analyse]
+        return found
+
+    return cached

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from ...convert.exporter import interface_of
 from ...convert.importer import Importer
 from ...graph.builder import Builder
+from ...graph.readers import Readers
 from ...graph.traits import is_random, traits_of
 from ...graph.values import Node, ancestors, with_nested
 from ...model.networks import Network
-from ...model.weights.readers import Readers
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ...autodiff.rewrites import rewrites_of
 from ...convert.exporter import interface_of
 from ...convert.importer import Importer
 from ...errors import UsageError
-from ...files.model import Model
+from ...files.model import Model, once_per_model
 from ...files.surgery import Surgery
 from ...graph.builder import Builder, builder_of
 from ...graph.names import matches, quoted, spellings
@@ -109,6 +109,7 @@ def placed(model: Model, head: Head) -> PlacedHead:
     return own if order == sorted(order) else replace(own, order=order)
 
 
+@once_per_model
 def values_of(model: Model) -> Mapping[str, Tensor]:
     op = Builder()
     importer = Importer(op, model, rewrites=[rewrites_of(Engine(op))])

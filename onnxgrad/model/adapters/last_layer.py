@@ -12,10 +12,10 @@ import onnx
 from ...errors import UsageError
 from ...files.model import Model
 from ...files.structure import in_running_order, names_read_by
+from ...files.wiring import operator_of, wiring_of
 from ...graph.names import quoted
 from ...graph.values import Tensor
 from ..weights.linear_layers import find_products
-from ..weights.wiring import operator_of
 
 _RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 MOVING = (*_RESHAPING, "Transpose", "Identity", "Cast", "Dropout")
@@ -69,9 +69,12 @@ class Classifier:
     def __init__(self, model: Model, values: Mapping[str, Tensor]) -> None:
         self._model, self._values = model, values
         self._nodes = in_running_order(model.proto.graph.node)
-        self._makers = {name: node for node in self._nodes for name in node.output}
+        self._wiring = wiring_of(model)
         self._varying = self.made_from(entry.name for entry in model.inputs)
         self._products = {model.nodes[p.last_node].output[0]: p for p in find_products(model)}
+
+    def _maker(self, name: str) -> onnx.NodeProto:
+        return self._wiring.nodes[self._wiring.makers[name]]
 
     def made_from(self, names: Iterable[str]) -> set[str]:
         found = set(names)
@@ -109,7 +112,7 @@ class Classifier:
 
     def _start_of(self, name: str) -> str:
         """Walk back from an output, through the nodes that may follow a last layer, to their input."""
-        while (node := self._makers.get(name)) and not self._is_layer(node):
+        while (node := self._wiring.node_making(name)) and not self._is_layer(node):
             operands = node.input[: 2 if node.op_type in _ARITHMETIC else 1]
             sources = [x for x in operands if x in self._varying]
             if _kind_of(node) not in (*_ON_SCORES, *_CHOOSING) or len(sources) != 1:
@@ -118,7 +121,7 @@ class Classifier:
         return name
 
     def layer_of(self, output: str) -> Layer:
-        node = self._makers.get(self._start_of(output))
+        node = self._wiring.node_making(self._start_of(output))
         if node is None:
             raise UsageError(f"no linear layer makes '{output}', so there is none to replace")
         if not self._is_layer(node):
@@ -187,7 +190,7 @@ class Classifier:
             if kind == "Reshape" and (axis := self._class_axis(x, y, layer)) is not None:
                 tail.reshapes[y] = axis
         if rounded := [name for name in self._model.outputs if name in integers]:
-            raise _refusal(self._makers[rounded[0]], "gives out scores as integers")
+            raise _refusal(self._maker(rounded[0]), "gives out scores as integers")
         return tail
 
     def _ranked(self, top: onnx.NodeProto) -> int | None:
@@ -226,7 +229,7 @@ class Classifier:
             return axes[0] if axes else None
         if not layer.spatial_axes and (self._values[x].shape or ())[-1:] == shape[-1:]:
             return axes[-1]
-        raise _refusal(self._makers[y], "has several axes as long as that of the classes")
+        raise _refusal(self._maker(y), "has several axes as long as that of the classes")
 
 
 def _kind_of(node: onnx.NodeProto) -> str:

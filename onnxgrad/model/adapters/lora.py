@@ -13,13 +13,13 @@ import numpy as np
 from ...errors import UsageError
 from ...files.model import Model
 from ...files.surgery import Surgery
+from ...files.wiring import wiring_of
 from ...graph.names import Patterns, as_list, matches, spellings
 from ...graph.types import FLOATS, Array
 from ..weights.convolutions import find_convolutions, integer_kernels
 from ..weights.defaults import aliases_of, find_weights
 from ..weights.linear_layers import Product, find_products, is_output_layer
 from ..weights.records import CALL_KEY, note_of
-from ..weights.wiring import Wiring
 
 ALL_LINEAR = "all-linear"
 _EARLIER_ADAPTER = re.compile(r"\.lora_[AB]\b")
@@ -92,7 +92,7 @@ def _layers(
     readable = {name: aliases.get(name, found[0].alias) for name, found in by_weight.items()}
     kernels = {name: None for name, found in by_weight.items() if found[0].kernel_shape}
     integers = {name: name.removesuffix("_quantized") for name in integer_kernels(model)}
-    matrices, wiring = [name for name in by_weight if name not in kernels], Wiring(model)
+    matrices, wiring = [name for name in by_weight if name not in kernels], wiring_of(model)
     names = LayerNames(
         spellings(matrices, readable),
         spellings(kernels, readable),
@@ -142,7 +142,7 @@ def _matches_if_any(pattern: str, known: Mapping[str, str]) -> list[str]:
 
 def plan_adapters(model: Model, lora: LoRA, in_subgraphs: bool) -> list[Adapter]:
     by_weight, readable, known = _layers(model, in_subgraphs)
-    readers = Wiring(model).readers
+    readers = wiring_of(model).readers
     names, adapters = model.taken_names(), []
     for weight in select_layers(lora.targets, {"": known}):
         first = by_weight[weight][0]

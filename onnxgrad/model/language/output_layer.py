@@ -10,10 +10,10 @@ import onnx
 
 from ...files.graph_edits import keep_only, set_nodes
 from ...files.model import Model
+from ...files.wiring import wiring_of
 from ...graph.types import FLOATS, Array, code_of
 from ...runtime.session import Session
 from ..weights.linear_layers import Product, find_products, is_output_layer
-from ..weights.wiring import Wiring
 
 _PROBES = 32
 # Of the usual distance from a row to the mean row. SmolLM2's <|im_end|> has a twin at 0.02 in the
@@ -23,7 +23,7 @@ _ALIKE = 0.1
 
 def output_layer_of(model: Model) -> Product | None:
     """For a joined graph, where it lies in no branch."""
-    wiring, main = Wiring(model), len(model.proto.graph.node)
+    wiring, main = wiring_of(model), len(model.proto.graph.node)
     last = [p for p in find_products(model) if p.last_node < main and is_output_layer(wiring, p)]
     return max(last, key=lambda product: product.columns, default=None)
 
@@ -33,7 +33,7 @@ def logit_buffers(model: Model) -> frozenset[str]:
 
     It has the shape [1, vocabulary], whereas a layer's own bias is a vector.
     """
-    layer, wiring = output_layer_of(model), Wiring(model)
+    layer, wiring = output_layer_of(model), wiring_of(model)
     if layer is None or (adding := wiring.only_reader(layer.last_node, "Add")) is None:
         return frozenset()
     added = (wiring.route_to(adding, side, "Identity", "Cast")[-1][0] for side in (0, 1))

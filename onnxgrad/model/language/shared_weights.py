@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ...files.model import Model
+from ...files.wiring import Wiring, operator_of, wiring_of
 from ...graph.stored import Stored
 from ...graph.traits import traits_of
 from ...graph.types import FLOATS
 from ..weights.own_parameters import is_uniform
-from ..weights.wiring import Wiring, operator_of
 from .inputs import DECODER_TOKENS, TOKENS
 from .layouts import Config
 
@@ -36,7 +36,7 @@ def equal_tables(encoder: Model, decoder: Model) -> dict[str, str]:
 
 def _token_tables(model: Model, tokens: str, vocabulary: int | None) -> dict[str, Stored]:
     """Those in which the tokens themselves are looked up, or which have a row for each."""
-    wiring, tables = Wiring(model), []
+    wiring, tables = wiring_of(model), []
     for index, node in enumerate(wiring.nodes):
         if node.op_type.startswith("Gather") and (name := wiring.inputs[index][0]) in model.stored:
             has_a_row_for_each = model.stored[name].shape[:1] == (vocabulary,)

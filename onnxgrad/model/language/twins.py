@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ...files.model import Model
+from ...files.wiring import Wiring, operator_of, wiring_of
 from ...graph.stored import Stored
 from ...graph.traits import traits_of
 from ...graph.types import FLOATS
 from ..weights.own_parameters import is_uniform
-from ..weights.wiring import Wiring, operator_of
 from .joined_graph import MERGED_SUFFIX
 
 
@@ -20,7 +20,7 @@ class Twins:
     """For the files of a decoder. Exporters number nameless tensors anew in each, so values tell."""
 
     def __init__(self, decoder: Model) -> None:
-        self._decoder, self._wiring = decoder, Wiring(decoder)
+        self._decoder, self._wiring = decoder, wiring_of(decoder)
         self._by_identity = {stored: name for name, stored in decoder.stored.items()}
         self._by_size: dict[object, list[str]] = defaultdict(list)
         for name, stored in decoder.stored.items():
@@ -29,7 +29,7 @@ class Twins:
 
     def of(self, file: Model) -> dict[str, list[str]]:
         """A tensor has several twins if nothing tells which of them it stands for."""
-        wiring, found = Wiring(file), {}
+        wiring, found = wiring_of(file), {}
         for name in file.indices:
             stored = file.stored[name]
             if stored in self._by_identity:
@@ -81,7 +81,7 @@ def twins_of_encoder(file: Model, joined: Model, shared: Mapping[str, str]) -> d
 
 
 def matrices_without_twin(file: Model, twins: dict[str, list[str]]) -> list[str]:
-    wiring = Wiring(file)
+    wiring = wiring_of(file)
     places = ((i, traits_of(operator_of(node)).matrix) for i, node in enumerate(wiring.nodes))
     read = (wiring.inputs[index][position] for index, position in places if position is not None)
     return [name for name in read if name in file.indices and name not in twins]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
+from ...graph.readers import Readers, Use
 from ...graph.stored import Stored
 from ...graph.traits import traits_of
 from ...graph.values import Tensor
-from .readers import Readers, Use
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _STATISTIC = re.compile(r"(.*?(?:^|[./_]))(mean|std|stddev|stdev)(_?)")

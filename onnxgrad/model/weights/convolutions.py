@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from ...files.model import Model
+from ...files.wiring import wiring_of
 from ...graph.values import Node
 from .aliases import alias_for, is_anonymous
 from .linear_layers import Product, float_type_on
-from .wiring import Wiring
 
 _KERNEL_INPUT = {"Conv": 1, "ConvTranspose": 1, "FusedConv": 1, "DeformConv": 1}
 _INTEGER_KERNEL_INPUT = {"ConvInteger": 1, "QLinearConv": 3}
@@ -18,7 +18,7 @@ _ON_THE_WAY = ("Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
 
 def find_convolutions(model: Model) -> Iterator[Product]:
     """Each as a product with a matrix: the kernel, with all axes but its first joined."""
-    wiring = Wiring(model)
+    wiring = wiring_of(model)
     for index, node in enumerate(wiring.nodes):
         if node.op_type not in _KERNEL_INPUT or len(node.input) < 2:
             continue

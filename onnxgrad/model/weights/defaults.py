@@ -10,9 +10,10 @@ import numpy as np
 
 from ...convert.exporter import interface_of
 from ...convert.importer import Importer
-from ...files.model import Model
+from ...files.model import Model, once_per_model
 from ...graph.builder import Builder
 from ...graph.names import CONSTANT_PREFIX, Names, quoted
+from ...graph.readers import Readers, Use
 from ...graph.stored import Stored
 from ...graph.traits import traits_of
 from ...graph.types import FLOATS, Array
@@ -21,7 +22,6 @@ from .aliases import alias_for, is_anonymous
 from .buffers import why_a_buffer
 from .formulas import BAND_BANK, SINE_TABLE, SINUSOIDS, SYMMETRIC, formula_of, is_round
 from .preprocessing import preprocessing_nodes
-from .readers import Readers, Use
 from .records import Records
 
 # Quantized operators are told by their names, so that those without a rule are too.
@@ -51,6 +51,7 @@ class Weight:
     parameters: tuple[str, ...]  # those that the exporter says it holds
 
 
+@once_per_model
 def find_weights(model: Model) -> dict[str, Weight]:
     """Every stored float tensor, in the file's order."""
     floats = {name: stored for name, stored in model.stored.items() if stored.dtype in FLOATS}

@@ -7,14 +7,15 @@ straight through, and saving writes the integers again. Scales and zero points s
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
 
-from ...files.model import Model, make_stub, stub_index
+from ...files.model import Model, make_stub, once_per_model, stub_index
+from ...files.wiring import wiring_of
 from ...graph.builder import Builder
 from ...graph.stored import Stored
 from ...graph.types import FLOAT32, FLOAT64, Array, DType, code_of
@@ -74,21 +75,20 @@ class Grid:
         return op.straight_through((kept - zero) * scale, x * inside)
 
 
+@once_per_model
 def find_grids(model: Model) -> dict[str, Grid]:
     """The stored integers that nothing reads but DequantizeLinear, always in the same way."""
-    readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-    for node in model.nodes:
-        for name in node.input:
-            readers[name].append(node)
-    given_out = {entry.name for graph in model.graphs for entry in graph.output}
+    wiring = wiring_of(model)
     # Branches may each have a tensor of one name, and then a node's input does not tell which.
     made = Counter(name for node in model.nodes for name in node.output)
     made.update(tensor.name for graph in model.graphs for tensor in graph.initializer)
+    given_out = {entry.name for graph in model.graphs for entry in graph.output}
     grids = {}
     for name, stored in model.stored.items():
         if _INTEGERS.fullmatch(stored.dtype.name) and stored.size and name not in given_out:
-            ways = {_grid_in(node, name, model) for node in readers[name]}
-            is_clear = all(made[x] <= 1 for node in readers[name] for x in node.input if x)
+            readers = [wiring.nodes[index] for index in wiring.readers[name]]
+            ways = {_grid_in(node, name, model) for node in readers}
+            is_clear = all(made[x] <= 1 for node in readers for x in node.input if x)
             if is_clear and len(ways) == 1 and (grid := ways.pop()):
                 grids[name] = grid
     return grids

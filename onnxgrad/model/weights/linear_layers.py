@@ -9,12 +9,12 @@ from typing import Any
 import onnx
 
 from ...files.model import Model
+from ...files.wiring import Wiring, operator_of, wiring_of
 from ...graph.schemas import read_attribute
 from ...graph.traits import traits_of
 from ...graph.types import FLOAT32, FLOATS, DType, dtype_of
 from ...graph.values import Node
 from .aliases import alias_for, is_anonymous
-from .wiring import Wiring, operator_of
 
 _ON_THE_WAY = ("Identity", "Cast", "Transpose", "DequantizeLinear", "QuantizeLinear")
 
@@ -45,7 +45,7 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def find_products(model: Model) -> Iterator[Product]:
-    wiring = Wiring(model)
+    wiring = wiring_of(model)
     for index, node in enumerate(wiring.nodes):
         matrix = traits_of(operator_of(node)).matrix
         if matrix is not None and len(node.input) > matrix:
@@ -55,8 +55,7 @@ def find_products(model: Model) -> Iterator[Product]:
 
 
 def has_quantized_layers(model: Model) -> bool:
-    stored = Wiring(model).stored
-    return any(stored[product.weight].dtype not in FLOATS for product in find_products(model))
+    return any(model.stored[product.weight].dtype not in FLOATS for product in find_products(model))
 
 
 def float_type_on(wiring: Wiring, route: Sequence[tuple[str, int]]) -> DType:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...files.model import Model
+from ...graph.traits import traits_of
 from ...graph.values import Node
 
-_LAYERS = ("MatMul", "Gemm", "Conv", "Einsum")
 _LINEAR_MODELS = ("LinearClassifier", "LinearRegressor")
 
 
@@ -29,4 +29,4 @@ def preprocessing_nodes(model: Model, nodes: Sequence[Node]) -> set[Node]:
 def _is_layer(node: Node) -> bool:
     """PCA and TruncatedSVD are products too, whose matrix skl2onnx gives this name."""
     projects = any("transform_matrix" in (x.name or "") for x in node.operands if x.stored)
-    return node.op_type in _LINEAR_MODELS or (node.op_type in _LAYERS and not projects)
+    return node.op_type in _LINEAR_MODELS or (traits_of(node.operator).product and not projects)

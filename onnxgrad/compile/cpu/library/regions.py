@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ....graph.builder import Builder
+from ....graph.readers import Readers
 from ....graph.types import FLOAT32
 from ....graph.values import Node, Scope, Tensor, ancestors
 from ....runtime.library import DOMAIN
@@ -22,11 +22,9 @@ class Region:
         for node in ancestors(outputs, scope, inputs):
             node.inputs = tuple(x if x is None else self.original(x) for x in node.inputs)
         self.nodes = ancestors(outputs, scope, inputs)
-        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        self.readers = Readers(self.nodes)
         self._fixed: set[Tensor] = set()
         for node in self.nodes:
-            for x in node.sources:
-                self.readers[x].append(node)
             if self.is_fixed(node):
                 self._fixed.update(node.outputs)
 

@@ -6,7 +6,7 @@ from collections import ChainMap, defaultdict
 
 import onnx
 
-from ...files.model import Model, constant_tensors, standard, stub_index, subgraphs
+from .model import Model, constant_tensors, once_per_model, standard, stub_index, subgraphs
 
 
 def operator_of(node: onnx.NodeProto) -> str:
@@ -55,6 +55,9 @@ class Wiring:
         index = self.makers.get(key)
         return index if index is not None and self.nodes[index].op_type in op_types else None
 
+    def node_making(self, key: str) -> onnx.NodeProto | None:
+        return self.nodes[self.makers[key]] if key in self.makers else None
+
     def only_reader(self, index: int | None, op_type: str) -> int | None:
         readers = [] if index is None else self.readers[self.outputs[index][0]]
         alone = len(readers) == 1 and self.nodes[readers[0]].op_type == op_type
@@ -66,3 +69,8 @@ class Wiring:
         while (step := self.maker(route[-1][0], *through)) is not None and len(route) < 8:
             route.append((self.inputs[step][0], step))
         return route
+
+
+@once_per_model
+def wiring_of(model: Model) -> Wiring:
+    return Wiring(model)

@@ -1,13 +1,13 @@
-"""Which nodes compute with each value of a traced model."""
+"""Which nodes read each value of a traced graph. files/wiring.py does that for a file."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ...graph.traits import Traits, traits_of
-from ...graph.values import Node, Tensor
+from .traits import Traits, traits_of
+from .values import Node, Tensor
 
 
 class Use(NamedTuple):
@@ -20,14 +20,19 @@ class Use(NamedTuple):
 
 
 class Readers:
-    """Who reads each value of a traced model."""
-
-    def __init__(self, nodes: list[Node]) -> None:
+    def __init__(self, nodes: Iterable[Node]) -> None:
         self.direct: dict[Tensor, list[Use]] = defaultdict(list)
+        self._capturing: dict[Tensor, list[Node]] = defaultdict(list)
         for node in nodes:
             for position, x in enumerate(node.inputs):
                 if x is not None:
                     self.direct[x].append(Use(node, position))
+            for x in node.captures:
+                self._capturing[x].append(node)
+
+    def __getitem__(self, x: Tensor) -> list[Node]:
+        """The nodes that read `x`, as an input or in one of their bodies."""
+        return [use.node for use in self.direct[x]] + self._capturing[x]
 
     def of(self, x: Tensor) -> Iterator[Use]:
         """The nodes that compute with `x`, however it is rearranged on the way."""
