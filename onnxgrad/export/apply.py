@@ -115,7 +115,7 @@ def _applied(
         return about[entry][key] if key and entry in about else about.get(entry)
 
     recipe = own("adaptation") or {}
-    opening = Opening(**about.get("opening", {}))
+    opening = Opening(**about.get("rules", {}))
     source = Opened.of(model, bool(recipe.get(LANGUAGE)), opening.joins_by_values)
     if own("model") not in (None, source.fingerprint):
         raise DataError(f"{path} was trained from a different model" + (key and f" than '{key}'"))

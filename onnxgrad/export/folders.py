@@ -109,7 +109,7 @@ def _replaced_manifest(folder: Path, inputs: Collection[Path], shares: bool) -> 
 
 def _earlier_states(folder: Path, manifest: Mapping[str, Any]) -> dict[str, Any]:
     """What each client's state came from, which only the manifest being replaced knows."""
-    keys = ("model", "adaptation", "tied", "metadata", "weights")
+    keys = ("model", "adaptation", "tied", "rules", "metadata", "weights")
     origin = {key: manifest[key] for key in keys if key in manifest}
     known, found = manifest.get(EARLIER, {}), {}
     for path in folder.glob("*.safetensors") if known else client_states(folder, manifest):

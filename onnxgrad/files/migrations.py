@@ -21,9 +21,9 @@ def upgraded(
     tensors: dict[str, Array], about: dict[str, Any]
 ) -> tuple[dict[str, Array], dict[str, Any]]:
     """A checkpoint, an exported state or a manifest."""
-    if "adaptation" not in about or "opening" in about:
+    if "adaptation" not in about or isinstance(about.get("rules"), dict):
         return tensors, about
-    about = copy.deepcopy(about) | {"opening": _opening_of(about)}
+    about = copy.deepcopy(about) | {"rules": _opening_of(about)}
     held = [name.removeprefix("weights/") for name in tensors if name.startswith("weights/")]
     is_checkpoint = about.get("kind") == "checkpoint"
     _name_adapted_adapters(about, held if is_checkpoint else list(tensors))

@@ -132,7 +132,7 @@ class Models:
             "model": self.fingerprints.get(ALONE, self.fingerprints),
             "adaptation": recipes.get(ALONE, recipes),
             "tied": self.tied,
-            "opening": asdict(self.opening),
+            "rules": asdict(self.opening),
         }
 
     def stored(self, which: str) -> dict[str, Array]:

@@ -35,7 +35,7 @@ class Stated:
     def of(about: Mapping[str, Any], weights: Collection[str], is_binding: bool) -> Stated:
         is_dict = isinstance(about["model"], dict)
         recipes = about["adaptation"] if is_dict else {ALONE: about["adaptation"]}
-        opening, unreached = Opening(**about["opening"]), about["unreached"]
+        opening, unreached = Opening(**about["rules"]), about["unreached"]
         return Stated(opening, recipes, about["tied"], weights, unreached, is_binding)
 
     def head(self, key: str, asked: Head) -> Head:

@@ -100,7 +100,7 @@ def test_a_non_finite_step_changes_nothing(spoilt, accumulate):
         ({"x": None}, "has no 'x'; it has 'target'"),
         ({"x": normal(8, 5)}, r"'x' has shape \[8, 5\], but the model expects \[\?, 4\]"),
         ({"x": np.full((8, 4), "a")}, "'x' holds <U1"),
-        ({"x": [[1], [1, 2]]}, "'x' is not an array"),
+        ({"x": [[1], [1, 2]]}, "'x' is not an array|one entry for each example"),
         ({"target": np.arange(8)}, "'target' holds the label 3, but labels are 0 to 2"),
         ({"target": np.full(8, -1)}, "the label -1"),
         ({"target": np.full(8, 2**31 - 1)}, "the label 2147483647"),

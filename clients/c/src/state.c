@@ -11,7 +11,7 @@
 
 // The manifest's keys that `onnxgrad apply` looks for. The first few must agree with a state's.
 static const char *const ORIGIN[] = {"model", "adaptation", "optimizer", "betas_crc32",
-                                     "tied",  "rules",      "metadata"};
+                                     "tied",  "rules",      "metadata",  "weights"};
 enum { COMPARED = 4 };
 
 typedef struct {

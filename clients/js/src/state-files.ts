@@ -41,7 +41,8 @@ export function writeState({ tensors, metadata }: TensorFile): Uint8Array<ArrayB
 
 /** For a state that has lost its metadata, which `onnxgrad apply` needs away from the folder. */
 function described(manifest: Manifest): Record<string, string> {
-  const known = [...IDENTITY, "tied", "rules", "metadata"].map((key) => [key, manifest[key]]);
+  const keys = [...IDENTITY, "tied", "rules", "metadata", "weights"];
+  const known = keys.map((key) => [key, manifest[key]]);
   const about = { format: FORMAT, kind: "state", ...Object.fromEntries(known) };
   return { format: String(FORMAT), onnxgrad: JSON.stringify(about) };
 }

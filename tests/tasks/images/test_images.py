@@ -106,7 +106,7 @@ def test_every_kind_of_image(tmp_path):
     assert read(tmp_path, (None, None, 3)).shape == (9, 6, 8, 3)
 
 
-@pytest.fingerprint.filterwarnings("error")
+@pytest.mark.filterwarnings("error")
 def test_hidden_and_stray_files(folder):
     for name in (".DS_Store", "cat/._0.png", ".git/a.png", "cat/Thumbs.db", "README", "__MACOSX/a"):
         (folder / name).parent.mkdir(exist_ok=True)
@@ -147,7 +147,7 @@ def test_a_bad_image_is_named(folder, monkeypatch):
             dataset(folder)
 
 
-@pytest.fingerprint.parametrize(
+@pytest.mark.parametrize(
     "options, settings, message",
     [
         ({"size": 5}, {}, "cannot take images of the size 5x5"),
@@ -230,7 +230,7 @@ def test_a_split_takes_its_share_of_each_class(folder):
     )
 
 
-@pytest.fingerprint.parametrize(
+@pytest.mark.parametrize(
     "file, goal",
     [
         (model(), {}),
