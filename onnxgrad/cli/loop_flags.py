@@ -177,6 +177,11 @@ class Loop:
                 self._fit(trainer, data, validation, self.unfreeze_after)
                 trainer.set_trainable(setup.train or None, setup.freeze)
             self._fit(trainer, data, validation, self.epochs)
+        if trainer.is_overtaken:
+            raise UsageError(
+                f"{self.checkpoint} has gone on from this run, and holds later weights: name another"
+                " --checkpoint to train again, or write those weights with `onnxgrad apply`"
+            )
         with rescued(trainer, Error):
             trainer.save(out, inference=self.inference, files=files)
             say(f"wrote {out}")

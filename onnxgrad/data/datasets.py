@@ -13,57 +13,12 @@ import numpy as np
 from ..errors import DataError, UsageError
 from ..graph.types import Array
 from ..rows.batches import BatchSpec, RowFinder
-from .examples import Columns, Examples, ExampleSource, is_indexable, is_ragged
+from .examples import Examples, ExampleSource
+from .recognition import is_arrays
 from .sources import Arrays, Seed, Source
 from .splits import split_rows
 
 USUAL_BATCH_SIZE = 32
-
-
-def recognized(data: Any, spec: BatchSpec | None) -> Any:
-    """The data, as `Examples` if that is what it holds.
-
-    A list may hold batches or examples. It holds examples if they lack the axis of rows.
-    """
-    if is_ragged(data):
-        return Examples(Columns(data))
-    if _is_arrays(data) or isinstance(data, Source) or not is_indexable(data):
-        return data
-    lacks_rows = spec is not None and len(data) and _lacks_rows(data[0], spec)
-    is_examples = lacks_rows or not isinstance(data, Iterable)
-    return Examples(data) if is_examples else data
-
-
-def _lacks_rows(item: Any, spec: BatchSpec) -> bool:
-    name, of = next(iter(spec.types.items()))
-    if isinstance(item, Mapping):
-        item = item.get(name)
-    elif isinstance(item, tuple):
-        item = item[0] if item else None
-    elif not hasattr(item, "shape"):
-        return False
-    return item is not None and bool(of.shape) and np.ndim(item) == len(of.shape or ()) - 1
-
-
-def with_example(data: Any) -> tuple[Any, Any]:
-    """Something with the keys, types and ranks of a batch, and the data to use in place of `data`."""
-    if isinstance(data, Examples):
-        return data.first_as_batch(), data
-    if isinstance(data, Source):
-        return data.sample(1), data
-    if isinstance(data, Mapping) or _is_arrays(data) or not isinstance(data, Iterable):
-        return data, data
-    batches = iter(data)
-    for first in batches:
-        return first, itertools.chain([first], batches) if batches is data else data
-    raise DataError("the data gave no batches")
-
-
-def _is_arrays(data: Any) -> bool:
-    arrays = data if isinstance(data, tuple) else [data]
-    return all(hasattr(each, "shape") for each in arrays) and (
-        isinstance(data, tuple) or hasattr(data, "__array__")
-    )
 
 
 @dataclass(frozen=True)
@@ -83,7 +38,7 @@ class Dataset:
             raise UsageError(f"batch_size must be at least 1, not {batch_size}")
         if isinstance(data, Examples):
             data = ExampleSource(data, spec)
-        elif isinstance(data, Mapping) or _is_arrays(data):
+        elif isinstance(data, Mapping) or is_arrays(data):
             data = Arrays(data, spec)
         if not isinstance(data, Source):
             if not isinstance(data, Iterable):

@@ -135,7 +135,12 @@ class Predictor:
             raise DataError(
                 f"the rows of '{name}' are interleaved, so its parts cannot be joined: predict all rows at once"
             )
-        return np.concatenate([np.atleast_1d(piece) for piece in pieces], rows.axis)
+        arrays = [np.atleast_1d(piece) for piece in pieces]
+        longest = np.max([x.shape for x in arrays], axis=0)
+        for index, x in enumerate(arrays):  # of examples of different lengths
+            gaps = [(0, 0 if k == rows.axis else gap) for k, gap in enumerate(longest - x.shape)]
+            arrays[index] = np.pad(x, gaps) if np.any(gaps) else x
+        return np.concatenate(arrays, rows.axis)
 
     def outputs_of(self, arrays: Mapping[str, Any]) -> dict[str, Array]:
         """Of one run on exactly these inputs."""

@@ -162,7 +162,7 @@ class Runner:
             reached, state.values(), {a["key"] for a in calls if a["original"]}
         )
         self.state = state.narrowed(reached)
-        self.graph_mark = fingerprint_of(objective)
+        self.graph_mark = fingerprint_of(objective, state.layout.shapes)
         stated = self.models.request.stated
         known = dict.fromkeys([*(stated.unreached if stated else ()), *state.layout.shapes])
         self.unreached = [name for name in known if name not in reached]

@@ -74,7 +74,10 @@ def read_tensors(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
         _CLIENT_CHECKSUM in metadata and metadata[_CLIENT_CHECKSUM] != _client_checksum(tensors)
     ):
         raise DataError(f"{path} is damaged: its contents do not match its checksum")
-    return upgraded(tensors, about)
+    try:
+        return upgraded(tensors, about)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DataError(f"{path} is damaged: {error}") from None
 
 
 def check_format(about: Any, path: Path) -> None:

@@ -48,7 +48,7 @@ class Course(NamedTuple):
             raise DataError(
                 f"{path} belongs to a run with other {other}, so this one cannot resume from it:"
                 " name another file as `checkpoint` (--checkpoint). To start from its weights on"
-                " purpose, first call load_checkpoint, or train the model that `onnxgrad apply`"
+                " purpose, also call load_checkpoint first, or train the model that `onnxgrad apply`"
                 " writes from it"
             )
         if progress.epoch >= epochs > 0:

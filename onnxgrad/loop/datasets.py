@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from ..data.arrays import read_arrays
-from ..data.datasets import USUAL_BATCH_SIZE, Dataset, recognized, with_example
-from ..data.examples import Examples
+from ..data.datasets import USUAL_BATCH_SIZE, Dataset
+from ..data.examples import Examples, ExampleSource, padding_refused
 from ..data.readers import ModelRecords, Reading, reader_of
+from ..data.recognition import recognized, with_example
 from ..data.sources import Source
 from ..engine.predictor import Predictor
 from ..engine.runner import Runner
 from ..errors import notify
 from ..model.opened import by_key
+from ..objectives.objective import LOSS
 from ..rows.batches import BatchSpec
 from .checkpoints import Checkpoint
 from .plans import Plan
@@ -40,7 +43,24 @@ def dataset_for(
         if runner.stepper is None or isinstance(data, Examples):
             example, data = with_example(data)
         stepper = runner.stepper_for(example)
-    return Dataset.of(data, stepper.spec, batch_size, stepper.cutter.find_rows)
+    dataset = Dataset.of(data, stepper.spec, batch_size, stepper.cutter.find_rows)
+    if isinstance(dataset.source, ExampleSource) and batch_size > 1:
+        _check_padding_is_left_out(runner, dataset.source)
+    return dataset
+
+
+def _check_padding_is_left_out(runner: Runner, source: ExampleSource) -> None:
+    """A model without a mask may pool over the padding, and an objective may count it."""
+    if not (found := source.padded_two_ways()):
+        return
+    less, more, keys = found
+    loss, again, padded = (runner.means_over([batch])[LOSS] for batch in (less, less, more))
+    nodes = (node for each in runner.models.networks.values() for node in each.model.nodes)
+    # Dynamic quantization rounds by the range of the whole batch, padding included.
+    is_rough = loss != again or any("DynamicQuantize" in node.op_type for node in nodes)
+    slack = 8 * abs(loss - again) + 1e-6
+    if not math.isclose(loss, padded, rel_tol=0.05 if is_rough else 1e-3, abs_tol=slack):
+        raise padding_refused(keys)
 
 
 def _reading(
@@ -100,7 +120,12 @@ def for_evaluation(runner: Runner, dataset: Dataset) -> Dataset:
 def is_one_batch(data: Any, batch_size: int | None) -> bool:
     """For a call that takes one batch unless it is given a size. Examples are never one."""
     is_examples = reader_of(data) or isinstance(recognized(data, None), Source | Examples)
-    return batch_size is None and not is_examples
+    return batch_size is None and not (is_examples or _is_list_of_dicts(data))
+
+
+def _is_list_of_dicts(data: Any) -> bool:
+    """Any other list may be the arrays of one batch."""
+    return isinstance(data, list) and bool(data) and isinstance(data[0], Mapping)
 
 
 def first_batch(stages: Stages, data: Any, batch_size: int | None) -> Any:
@@ -120,9 +145,12 @@ def batches_to_predict(
         )
     elif isinstance(data, str | os.PathLike) and batch_size is not None:
         data = read_arrays(data, spec.check_keys)
-    elif batch_size is not None or not isinstance(data, list):  # a list is one batch's arrays
+    elif batch_size is not None or not isinstance(data, list) or _is_list_of_dicts(data):
         data = recognized(data, spec)
-    if is_one_batch(data, batch_size):
+    if (isinstance(data, Mapping) and batch_size is None) or is_one_batch(data, batch_size):
         return [data]
     size = USUAL_BATCH_SIZE if batch_size is None else batch_size
-    return Dataset.of(data, spec, size, predictor.find_rows).batches()
+    dataset = Dataset.of(data, spec, size, predictor.find_rows)
+    if isinstance(dataset.source, ExampleSource):  # no trial shows that padding changes nothing
+        return dataset.source.unpadded_batches(size)
+    return dataset.batches()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.arrays import read_arrays
-from ..data.datasets import with_example
+from ..data.recognition import with_example
 from ..engine.step import Step
 from ..errors import UsageError
 from ..export.folders import write_folder

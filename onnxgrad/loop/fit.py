@@ -124,7 +124,9 @@ def _pass_over(stages: Stages, saved: Checkpoint, call: int) -> None:
 
 def _resume(stages: Stages, course: Course, saved: Checkpoint, plan: Plan) -> bool:
     """Returns whether the checkpoint was loaded."""
-    course.check_resumable(saved, plan.epochs, stages.owns(saved))
+    course.check_resumable(
+        saved, plan.epochs, any(stages.runner.settings.group.gather(stages.owns(saved)))
+    )
     if stages.has_moved_on_from(saved):
         return False
     stages.resume(saved)

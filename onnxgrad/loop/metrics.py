@@ -64,7 +64,7 @@ def _note(
         for name, y in predictor.run([inputs]).items():
             outputs[prefix_of(key) + name].append(y)
     for name in batch.keys() - large:
-        data[name].append(batch[name])
+        data[name].append(np.array(batch[name]))  # a loader may use its buffers again
 
 
 def _joined(parts: list[Any]) -> Any:

@@ -36,7 +36,8 @@ class Stages:
         # What this program has chosen outside `fit`. A checkpoint that has them all is ahead of it.
         self.asked: list[int] = []
         self._latest: dict[str, Any] = {}
-        self._overtaken: tuple[Path, object] | None = None
+        self._overtaken: tuple[Path, int] | None = None
+        self._written: object = None  # the checkpoint that it wrote last, and how far that was
         self._own: tuple[object, object] | None = None  # see `note_as_own`
 
     def choose(self, train: Patterns | None, freeze: Patterns | None) -> None:
@@ -100,10 +101,15 @@ class Stages:
 
     def save(self, path: Path) -> None:
         write_checkpoint(path, self.runner, self.progress, {RESTING: self.resting, BEST: self.best})
+        self._written = real(path), self.runner.state.batches, self.progress.epoch
+
+    @property
+    def is_overtaken(self) -> bool:
+        return self._overtaken is not None and self._overtaken[1] == self.runner.state.batches
 
     def may_write(self, path: PathLike) -> bool:
         """A program that runs again must not put a later stage's weights in an earlier one's file."""
-        if self._overtaken is None or self._overtaken[1] != self._now:
+        if self._overtaken is None or not self.is_overtaken:
             return True
         cause = f"{self._overtaken[0]} has gone past this call of `fit`, and holds later weights"
         if not os.path.exists(path):
@@ -116,7 +122,7 @@ class Stages:
 
     def note_as_overtaken(self, path: Path | None) -> None:
         """The trainer took its state from `path`, which is of a later call of `fit`."""
-        self._overtaken = None if path is None else (path, self._now)
+        self._overtaken = None if path is None else (path, self.runner.state.batches)
 
     @property
     def _now(self) -> object:
@@ -130,11 +136,12 @@ class Stages:
     def owns(self, checkpoint: Checkpoint) -> bool:
         """Whether this trainer has left the checkpoint, or has loaded it on purpose."""
         place = real(checkpoint.path), checkpoint.batches, checkpoint.progress.epoch
-        return self._own is not None and self._own[0] == place
+        return place == self._written or (self._own is not None and self._own[0] == place)
 
     def has_moved_on_from(self, checkpoint: Checkpoint) -> bool:
         """Whether the program has changed the trainer since then."""
-        return self.owns(checkpoint) and self._own is not None and self._own[1] != self._now
+        place = real(checkpoint.path), checkpoint.batches, checkpoint.progress.epoch
+        return self._own is not None and self._own[0] == place and self._own[1] != self._now
 
     def load(self, checkpoint: Checkpoint) -> None:
         if self.is_fitting:

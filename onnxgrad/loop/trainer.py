@@ -215,6 +215,11 @@ class Trainer(Exclusive):
         return self._stages.progress.epochs.since(0)
 
     @property
+    def is_overtaken(self) -> bool:
+        """Internal. Whether the latest `fit` found its checkpoint at a later call of `fit`."""
+        return self._stages.is_overtaken
+
+    @property
     def best_epoch(self) -> int | None:
         """The epoch with the lowest validation loss in the latest `fit`, or None without any."""
         progress = self._stages.progress

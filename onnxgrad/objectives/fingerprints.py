@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,18 +19,25 @@ _UNSTABLE = (
 )  # attributes that say where code stands, or repeat outputs
 
 
-def fingerprint_of(objective: Objective) -> list[int]:
-    """A mark of the code that traced it, and one of its loss. Empty if none of it is the user's."""
+def fingerprint_of(objective: Objective, weights: Collection[str]) -> list[int]:
+    """Empty if none of it is the user's code.
+
+    Otherwise marks of the code that traced it and of the `weights` that train, and two of its
+    loss: one that holds for any choice of weights, and an exact one.
+    """
     if objective.built_in:
         return []
-    marks = _Marks(objective)
     ends = [x for term in objective.figures[LOSS] for x in term.tensors]
-    return [_tracing_code(), _checksum(marks.of(ends, ancestors(ends, objective.op.root)))]
+    nodes = ancestors(ends, objective.op.root)
+    marks = (_Marks(objective, is_exact).of(ends, nodes) for is_exact in (False, True))
+    return [_tracing_code(), _checksum(sorted(weights)), *map(_checksum, marks)]
 
 
 def are_alike(a: Sequence[int], b: Sequence[int]) -> bool:
     """Another release may trace the same function to other nodes, so then nothing can be told."""
-    return not (a and b) or a[0] != b[0] or a[1] == b[1]
+    if not (a and b) or a[0] != b[0]:
+        return True
+    return a[3] == b[3] if a[1] == b[1] else a[2] == b[2]
 
 
 @functools.cache
@@ -44,12 +51,13 @@ def _checksum(value: object) -> int:
 
 
 class _Marks:
-    """A penalty on the weights is known by its operators and numbers alone.
+    """Unless it `is_exact`, a penalty on the weights is known by its operators and numbers alone.
 
     So the mark stays when `set_trainable` changes which weights the penalty runs over.
     """
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, is_exact: bool) -> None:
+        self._is_exact = is_exact
         self._marks: dict[Tensor, object] = {x: n for n, x in objective.interface.inputs.items()}
 
     def of(self, outputs: Sequence[Tensor], nodes: Sequence[Node]) -> list[object]:
@@ -66,7 +74,8 @@ class _Marks:
         inputs = [self._mark(x) for x in node.inputs]
         about = {k: self._attribute(x) for k, x in node.attributes.items() if k not in _UNSTABLE}
         sets = [mark for mark in inputs if isinstance(mark, frozenset)]
-        if len(sets) == len(node.operands) and not node.bodies and node.op_type != "Call":
+        is_on_weights = len(sets) == len(node.operands) and not node.bodies
+        if is_on_weights and node.op_type != "Call" and not self._is_exact:
             own = (
                 []
                 if node.op_type in ("Weight", "Add", "Sum")

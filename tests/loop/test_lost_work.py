@@ -26,11 +26,24 @@ def test_an_objective_is_known_by_its_graph(tmp_path):
     assert len(fit(2, 2)) == 2
 
 
+def test_a_penalty_that_moves_to_another_weight_makes_another_run(tmp_path):
+    def fit(name):
+        def objective(op, model, batch):
+            return objective_with(2)(op, model, batch) + (model.weights[name] ** 2).sum()
+
+        Trainer(mlp(), objective=objective).fit(regression(), 1, checkpoint=tmp_path / "c")
+
+    fit("w1")
+    with pytest.raises(DataError, match="a run with other losses"):
+        fit("w2")
+
+
 def test_a_program_that_runs_again_keeps_the_file_of_its_first_stage(tmp_path):
     def program():
         trainer = Trainer(mlp(), "mse")
         for epochs, name in ((1, "first.onnx"), (3, "second.onnx")):
             trainer.fit(regression(), epochs, checkpoint=tmp_path / "c")
+            trainer.set_trainable(train="*")
             trainer.save(tmp_path / name)
 
     program()
