@@ -29,7 +29,7 @@ from .opened import (
 from .requests import Additions, Request
 from .selection import (
     Candidates,
-    check_quantized,
+    check_choice,
     choose_weights,
     running_statistics,
     with_nothing_frozen,
@@ -70,7 +70,7 @@ class Models:
             prefix_of(k): _candidates(request, k, additions[k], opened[k]) for k in opened
         }
         chosen, networks, adapted = _chosen(request, candidates), {}, {}
-        check_quantized(chosen, candidates)
+        check_choice(chosen, candidates)
         known = {
             prefix + text: prefix + name
             for prefix, each in candidates.items()

@@ -57,15 +57,15 @@ def choose_weights(
     frozen = set(select(freeze or (), known, "weight"))
     chosen, frozen = ({tables.get(name, name) for name in names} for names in (chosen, frozen))
     chosen -= frozen
+    return chosen
+
+
+def check_choice(chosen: Collection[str], models: Mapping[str, Candidates]) -> None:
     if not chosen:
         raise UsageError(
             "there is nothing to train: name weights with `train` or add LoRA or a head;"
             " `onnxgrad inspect` shows why each is left frozen"
         )
-    return chosen
-
-
-def check_quantized(chosen: Collection[str], models: Mapping[str, Candidates]) -> None:
     for prefix, each in models.items():
         for name, grid in each.grids.items():
             if prefix + name in chosen and (scale := prefix + grid.scale_name) in chosen:

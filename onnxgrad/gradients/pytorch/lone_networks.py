@@ -8,15 +8,15 @@ from dataclasses import replace
 from ...autodiff.rewrites import warn_of_unknown_opset
 from ...errors import UsageError
 from ...files.model import Model
-from ...graph.names import Patterns, as_list, matches, quoted, select, spellings
+from ...graph.names import Patterns, as_list, select, spellings
 from ...graph.stored import FileSlice, Stored
 from ...graph.types import Array
+from ...model.adapters.adapted import adapt, prepared
 from ...model.networks import Network
-from ...model.weights.copies import with_copies_undone
-from ...model.weights.defaults import Weight, aliases_of, find_weights
+from ...model.selection import Candidates, choose_weights
+from ...model.weights.defaults import aliases_of, find_weights
 from ...model.weights.detaches import StopGradient, find_stops, named_stops, stop_names
 from ...model.weights.doubts import settle_doubts
-from ...model.weights.own_parameters import with_own_parameters
 from ...model.weights.ties import find_tied_copies, with_tied_copies
 from ...runtime.feeds import converted
 
@@ -26,10 +26,11 @@ def network_of(
 ) -> Network:
     """What a trainer would train, tie and stop. Its statistics are those of every mode."""
     warn_of_unknown_opset(source)
-    model = with_copies_undone(with_own_parameters(source))
+    own = adapt(prepared(source, None)[0], None, None, 0, None)
+    model = own.working
     weights = find_weights(model)
     aliases, tied = aliases_of(weights), find_tied_copies(weights) if tie_embeddings else {}
-    chosen = {tied.get(name, name) for name in _chosen(weights, train)}
+    chosen = choose_weights({"": Candidates(own, weights, tied, {}, aliases)}, train, None)
     statistics = [
         name
         for name, weight in weights.items()
@@ -47,20 +48,6 @@ def network_of(
         tied={copy: table for copy, table in tied.items() if table in chosen},
         stops=find_stops(model, named, recorded=stop_gradient is not False),
     )
-
-
-def _chosen(weights: Mapping[str, Weight], train: Patterns | None) -> list[str]:
-    """A glob picks among the real weights, and an exact name among all float tensors."""
-    if train is None:
-        return [name for name, weight in weights.items() if not weight.frozen]
-    known, chosen = spellings(weights, aliases_of(weights)), []
-    for pattern in as_list(train):
-        found = matches(pattern, known, "float weight")
-        real = [name for name in found if pattern in known or not weights[name].frozen]
-        if not real:
-            raise UsageError(f"'{pattern}' matches only constants: name {quoted(found)} exactly")
-        chosen += real
-    return chosen
 
 
 def chosen_outputs(model: Model, outputs: Patterns | None) -> list[str]:

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 
 from ...files.model import Model, make_stub
-from ...files.wiring import wiring_of
 from ...graph.names import CONSTANT_PREFIX
 from ...graph.stored import Stored
 from ...graph.types import FLOATS
@@ -37,7 +36,7 @@ def _read_counts(model: Model) -> Counter[str]:
     """How many node inputs read each float initializer of the main graph."""
     own = {t.name for t in model.proto.graph.initializer if model.stored[t.name].dtype in FLOATS}
     own -= {*model.outputs, *(entry.name for entry in model.proto.graph.input)}
-    return Counter({name: len(found) for name in own if (found := wiring_of(model).readers[name])})
+    return Counter(x for graph in model.graphs for n in graph.node for x in n.input if x in own)
 
 
 def _strangers(call: Call, records: Records, counts: Counter[str]) -> list[Read]:
