@@ -16,6 +16,7 @@ from onnxgrad.runtime.providers import choose_provider
 from ..models import (
     assert_same_weights,
     classification,
+    dropping_mlp,
     initializers,
     language_model,
     mlp,
@@ -105,9 +106,9 @@ def test_every_node_reads_the_current_weights(gpu, model):
 
 @pytest.mark.parametrize("carried_on", ["the same", "cpu"])
 def test_resuming_amid_accumulation(gpu, tmp_path, carried_on):
-    cpu, _ = trained_alike(gpu, BATCHES, noisy_mlp(), "mse", ADAMW, accumulate=2)
+    cpu, _ = trained_alike(gpu, BATCHES, dropping_mlp(), "mse", ADAMW, accumulate=2)
     first, second = (
-        Trainer(noisy_mlp(), "mse", ADAMW, accumulate=2, provider=name)
+        Trainer(dropping_mlp(), "mse", ADAMW, accumulate=2, provider=name)
         for name in (gpu, "cpu" if carried_on == "cpu" else gpu)
     )
     for batch in BATCHES[:3]:
