@@ -20,6 +20,7 @@ SINUSOIDS, SYMMETRIC = "a window, a curve or a bank of sinusoids", "a symmetric 
 
 _LEAST_VALUES = 8
 _MOST_VALUES = 1 << 14  # that are looked at, where a sample will do
+_MOST_FILTERS = 1024
 _LINES = 12  # along each axis
 _STRETCH = 128
 _LONGEST_RECURRENCE = 24  # a window of four cosines times a sinusoid needs 14
@@ -75,7 +76,7 @@ def _formula(values: Array) -> str | None:
             return SYMMETRIC
         if _is_band_bank(lines):
             return BAND_BANK
-    return None
+    return SYMMETRIC if _is_mirrored_bank(np.atleast_2d(values)) else None
 
 
 def _sample(values: Array) -> Array:
@@ -197,6 +198,34 @@ def _is_symmetric(lines: Array) -> bool:
     # Along a short axis, a learned layer may hold a row twice. A filter has few values.
     is_filter = lines.shape[-1] > 4 or len(np.unique(_sample(lines))) <= 9
     return levels > 1 and is_filter and len(np.unique(_sample(lines))) > 2
+
+
+def _is_mirrored_bank(values: Array) -> bool:
+    """Whether each filter, but for its signs and padding, is the mirror image of some filter.
+
+    So are the phases of a resampler, the two halves of a wavelet, and Gabor filters.
+    """
+    if len(values) > _MOST_FILTERS or values[0].size > _MOST_VALUES:
+        return False
+    bank = values.reshape(len(values), -1)
+
+    def taps(line: Array) -> Array:
+        sizes: Array = np.abs(line.astype(float))
+        filled = np.flatnonzero(sizes > max(_FORMULA_ERROR * sizes.max(), 1e-6))
+        return sizes[filled[0] : filled[-1] + 1] if len(filled) else sizes[:0]
+
+    # Mirror images have the same peak, which rules out nearly every pair at once.
+    peaks, levels = np.abs(bank).max(1).astype(float), 0
+    for line in _some_lines(bank):
+        own = taps(line)[::-1]
+        error = _FORMULA_ERROR * own.max(initial=0)
+        others = map(taps, bank[np.abs(peaks - own.max(initial=0)) <= error][: _LINES * 4])
+        if len(own) and not any(
+            len(x) == len(own) and np.abs(x - own).max() <= error for x in others
+        ):
+            return False
+        levels = max(levels, len(np.unique(own)))
+    return levels >= 4
 
 
 def _is_band_bank(lines: Array) -> bool:

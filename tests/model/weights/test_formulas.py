@@ -41,8 +41,16 @@ def priors():
     )
 
 
+def resampler(phases, width):
+    t = np.arange(-width, width + 2) - np.arange(phases)[:, None] / phases
+    return np.sinc(0.9 * t) * np.cos(np.pi * np.clip(t / width, -1, 1) / 2) ** 2
+
+
+DAUBECHIES = (np.array([1, 3, 3, 1]) + np.array([1, 1, -1, -1]) * 3**0.5) / 32**0.5
 SIDE = np.arange(6)
 FORMULAS = {
+    "resampler": resampler(3, 6),
+    "wavelet": np.array([DAUBECHIES, DAUBECHIES[::-1] * [1, -1, 1, -1]]),
     "ramp": np.arange(16.0),
     "centres": np.linspace(-1, 1, 50),
     "grid": np.stack(np.meshgrid(SIDE, SIDE)).reshape(2, 36) / 5,
