@@ -224,7 +224,8 @@ def _is_mirrored_bank(values: Array) -> bool:
             len(x) == len(own) and np.abs(x - own).max() <= error for x in others
         ):
             return False
-        levels = max(levels, len(np.unique(own)))
+        # A constant or an identity that has barely trained is mirrored too, but has few levels.
+        levels = max(levels, 1 + int((np.diff(np.sort(own)) > 100 * error).sum()))
     return levels >= 4
 
 

@@ -86,6 +86,7 @@ LEARNED = {
     "dequantized": np.rint(DRAWN * 3) / 3,
     "inflated": np.repeat(DRAWN[:, None], 5, 1),
     "tiled": np.tile(DRAWN[0, :8], 8),
+    "identity after one step of Adam": np.eye(9)[[4] * 6] + 1e-3 * np.sign(normal(6, 9)),
     "barely trained gain": 1 + DRAWN[0] * 1e-5,
     "gain with an outlier": np.append(1 + DRAWN[0] * 1e-3, 20),
     "sorted": np.sort(DRAWN[0]),
