@@ -56,9 +56,8 @@ class Target:
     """
 
     device: ClassVar[str] = "gpu"  # what gradient rules are told, to choose between equal forms
-    skips_padding: ClassVar[bool] = (
-        False  # it takes counting positions, which a device would wait for
-    )
+    # It takes counting positions, which a device would wait for.
+    skips_padding: ClassVar[bool] = False
     updates_in_one_run: ClassVar[bool] = False  # whether a run may write to its own inputs
     survives_fork: ClassVar[bool] = False
     most_tokens: ClassVar[int | None] = None  # in one run. A longer batch runs in parts

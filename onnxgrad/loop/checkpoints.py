@@ -11,6 +11,7 @@ from ..engine.interrupts import interrupts_deferred
 from ..engine.runner import Runner
 from ..engine.state import BufferLayout, Signature, State
 from ..errors import DataError
+from ..files.outputs import real
 from ..files.tensor_files import CHECKPOINT_FORMAT, read_tensors, write_tensors
 from ..graph.names import quoted
 from ..graph.types import Array
@@ -97,6 +98,11 @@ class Checkpoint:
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{path} is damaged: {error}") from None
+
+    @property
+    def place(self) -> object:
+        """Its file, and how far its run had come."""
+        return real(self.path), self.batches, self.progress.epoch
 
     def section(self, name: str) -> dict[str, Array]:
         parted = ((key.partition("/"), array) for key, array in self.tensors.items())

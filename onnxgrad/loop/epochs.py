@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -155,9 +154,7 @@ class Loop:
         if loss < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_epoch, progress.best_loss = progress.epoch, loss
             if self.plan.keep_best:
-                self.stages.best = {
-                    name: np.array(x) for name, x in self._runner.state.values().items()
-                }
+                self.stages.keep_as_best()
         if (
             self.plan.checkpoint
             and progress.call is not None

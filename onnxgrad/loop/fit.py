@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..data.datasets import Dataset
 from ..errors import DataError, NonFiniteError, UsageError, notify
 from ..files.outputs import check_writable
@@ -152,7 +150,7 @@ def _start_watching(
             if math.isclose(loss, earlier[1] or math.nan, rel_tol=1e-5):  # it went back to that
                 progress.best_epoch = earlier[0]
             progress.best_loss = loss if math.isfinite(loss) else None
-            stages.best = {name: np.array(x) for name, x in stages.runner.state.values().items()}
+            stages.keep_as_best()
     progress.stage, progress.watched = len(progress.choices), watched
     if plan.is_out_of_patience(progress) and progress.epoch < plan.epochs:
         notify("the checkpoint's run has stopped early: give it more patience to go on")

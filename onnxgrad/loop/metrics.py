@@ -14,7 +14,6 @@ from ..errors import UsageError
 from ..graph.names import quoted
 from ..model.opened import prefix_of
 from ..objectives.objective import LOSS
-from .datasets import for_evaluation
 
 # From the outputs and the data of all rows, each by name, to one number.
 Metric: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, Any]], float]
@@ -38,7 +37,7 @@ def figures_of(runner: Runner, dataset: Dataset, metrics: Mapping[str, Metric]) 
             yield given
             _note(runner, given, outputs, data)
 
-    batches = for_evaluation(runner, dataset).batches()
+    batches = dataset.batches()
     figures = runner.means_over(noted(batches) if metrics else batches)
     joined = [{name: _joined(x) for name, x in each.items()} for each in (outputs, data)]
     return figures | {name: float(function(*joined)) for name, function in metrics.items()}

@@ -90,6 +90,9 @@ class Stages:
         }
         self.runner = runner
 
+    def keep_as_best(self) -> None:
+        self.best = {name: np.array(x) for name, x in self.runner.state.values().items()}
+
     def go_back_to_best(self) -> None:
         """The optimizer's state stays that of the last epoch."""
         state, best = self.runner.state, self.best
@@ -101,7 +104,11 @@ class Stages:
 
     def save(self, path: Path) -> None:
         write_checkpoint(path, self.runner, self.progress, {RESTING: self.resting, BEST: self.best})
-        self._written = real(path), self.runner.state.batches, self.progress.epoch
+        self._written = self._place_at(path)
+
+    def _place_at(self, path: Path) -> object:
+        """The `place` of a checkpoint that would be written there now."""
+        return real(path), self.runner.state.batches, self.progress.epoch
 
     @property
     def is_overtaken(self) -> bool:
@@ -130,18 +137,16 @@ class Stages:
 
     def note_as_own(self, path: Path | None) -> None:
         """`path` is a checkpoint that stands just where this trainer does."""
-        place = self.runner.state.batches, self.progress.epoch
-        self._own = None if path is None else ((real(path), *place), self._now)
+        self._own = None if path is None else (self._place_at(path), self._now)
 
     def owns(self, checkpoint: Checkpoint) -> bool:
         """Whether this trainer has left the checkpoint, or has loaded it on purpose."""
-        place = real(checkpoint.path), checkpoint.batches, checkpoint.progress.epoch
-        return place == self._written or (self._own is not None and self._own[0] == place)
+        return checkpoint.place in (self._written, self._own and self._own[0])
 
     def has_moved_on_from(self, checkpoint: Checkpoint) -> bool:
         """Whether the program has changed the trainer since then."""
-        place = real(checkpoint.path), checkpoint.batches, checkpoint.progress.epoch
-        return self._own is not None and self._own[0] == place and self._own[1] != self._now
+        own = self._own
+        return own is not None and own[0] == checkpoint.place and own[1] != self._now
 
     def load(self, checkpoint: Checkpoint) -> None:
         if self.is_fitting:

@@ -38,7 +38,7 @@ from ..objectives.named import LossLike, next_token_among
 from ..objectives.objective import ObjectiveFunction
 from ..runtime.session import available_cores
 from .checkpoints import Checkpoint
-from .datasets import batches_to_predict, dataset_for, first_batch
+from .datasets import batches_to_predict, dataset_for, first_batch, for_evaluation
 from .exclusive import Exclusive, exclusive
 from .exports import export_run
 from .fit import fit
@@ -340,7 +340,7 @@ class Trainer(Exclusive):
             The mean `loss`, and an objective's metrics or a classifier's `accuracy`.
         """
         dataset = dataset_for(self._runner, data, batch_size, self._stages.progress.metadata, True)
-        return figures_of(self._runner, dataset, self._metrics)
+        return figures_of(self._runner, for_evaluation(self._runner, dataset), self._metrics)
 
     @exclusive
     def predict(
