@@ -55,7 +55,7 @@ def fit(
         _train(loop, first + plan.epochs, is_cut_short and is_resumed)
     if plan.keep_best and stages.best:
         stages.go_back_to_best()
-    if saved and stages.progress.call != call:
+    if saved and (stages.progress.call != call or stages.progress.epoch > plan.epochs > 0):
         stages.note_as_overtaken(saved.path)
     is_at_the_end = stages.progress.call == call and call in stages.progress.finished
     stages.note_as_own(Path(plan.checkpoint) if plan.checkpoint and is_at_the_end else None)

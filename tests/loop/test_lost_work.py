@@ -71,3 +71,12 @@ def test_a_run_that_diverges_goes_back_to_its_best_epoch(tmp_path):
         trainer.fit(data, 3, validation=data, keep_best=True, on_epoch=spoil)
     trainer.save(tmp_path / "best.onnx")
     assert_same_weights(initializers(tmp_path / "best.onnx"), kept[0])
+
+
+def test_more_epochs_than_were_asked_for_are_not_saved(tmp_path):
+    Trainer(mlp(), "mse").fit(regression(), 4, checkpoint=tmp_path / "c")
+    trainer = Trainer(mlp(), "mse")
+    with pytest.warns(Notice, match="already trained 4 epochs"):
+        trainer.fit(regression(), 3, checkpoint=tmp_path / "c")
+    with pytest.raises(UsageError, match="holds later weights"):
+        trainer.save(tmp_path / "three.onnx")
